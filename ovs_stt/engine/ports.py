@@ -98,10 +98,13 @@ class Ports:
                     undo.callback(records.save, self._records, old.slot, old.spec)
             records.save(self._records, slot, spec)
             self._attachments.connect(spec.attachment, slot)
-            new = Port(spec, slot, self._attachments.observe(spec.attachment, slot))
+            endpoint = self._attachments.observe(spec.attachment, slot)
+            is_fresh = not keeps_device and is_made_by_engine(spec.attachment)
+            # Entered as it is about to be, which saves writing the tables again.
+            new = Port(spec, slot, dataclasses.replace(endpoint, is_up=True) if is_fresh else endpoint)
             self._replace(old, new)
             undo.callback(self._replace, new, old)
-            if not keeps_device and is_made_by_engine(spec.attachment):
+            if is_fresh:
                 self._attachments.bring_up(spec.attachment, new.endpoint)
             undo.pop_all()
         if old:

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import os
 import socket
 import struct
 import sys
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any, Final, NamedTuple
 
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
 from pyroute2.netlink.rtnl import RTM_DELLINK, RTM_GETLINK, RTM_NEWLINK
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOOPBACK, IFF_LOWER_UP, IFF_NOARP, IFF_UP, ifinfmsg
 
-from ovs_stt.engine.host.netlink import Netlink, Raw, message, nested, split_attributes
+from ovs_stt.engine.host.netlink import Netlink, Raw, for_device, message, nested, split_attributes
 
 MAX_MTU: Final = 65535
 _ARPHRD_ETHER: Final = 1
@@ -27,6 +27,8 @@ _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_LINKINFO, _IFLA_LINK_N
 _IFLA_INFO_KIND: Final = 1
 # Devices are put in this group to be removed together: one by one, each takes tens of milliseconds.
 _DOOMED_GROUP: Final = 0x53545400
+# These keep room for the longest names in a cached request. No device can be called so.
+_NAME_ROOM, _PEER_ROOM = "/" * 15, ":" * 15
 
 
 class Link(NamedTuple):
@@ -92,37 +94,50 @@ def _new_device(name: str, mtu: int) -> list[tuple[str, Any]]:
     return [("IFLA_IFNAME", name), ("IFLA_MTU", mtu), ("IFLA_NUM_TX_QUEUES", 1), ("IFLA_NUM_RX_QUEUES", 1)]
 
 
-def _add(netlink: Netlink, name: str, mtu: int, kind: str, data: dict[str, Any]) -> None:
+def _creation(name: str, mtu: int, kind: str, data: dict[str, Any]) -> bytes:
     info = nested(("IFLA_INFO_KIND", kind), ("IFLA_INFO_DATA", data))
-    request = message(ifinfmsg, [*_new_device(name, mtu), ("IFLA_LINKINFO", info)])
-    netlink.request(RTM_NEWLINK, request, NLM_F_CREATE | NLM_F_EXCL)
+    return message(ifinfmsg, [*_new_device(name, mtu), ("IFLA_LINKINFO", info)])
+
+
+@functools.lru_cache
+def _veth_creation(peer_mtu: int) -> bytes:
+    peer = nested(*_new_device(_PEER_ROOM, peer_mtu))
+    return _creation(_NAME_ROOM, MAX_MTU, "veth", nested(("VETH_INFO_PEER", peer)))
 
 
 def add_veth(netlink: Netlink, name: str, peer: str, peer_mtu: int = MAX_MTU) -> None:
-    _add(netlink, name, MAX_MTU, "veth", nested(("VETH_INFO_PEER", nested(*_new_device(peer, peer_mtu)))))
+    request = _veth_creation(peer_mtu)
+    for room, actual in (_NAME_ROOM, name), (_PEER_ROOM, peer):
+        request = request.replace(room.encode(), struct.pack(f"{len(room)}s", actual.encode()))
+    netlink.request(RTM_NEWLINK, request, NLM_F_CREATE | NLM_F_EXCL)
 
 
 def add_metadata_device(netlink: Netlink, name: str, udp_port: int, mtu: int) -> None:
     options = [("IFLA_VXLAN_COLLECT_METADATA", 1), ("IFLA_VXLAN_LEARNING", 0), ("IFLA_VXLAN_PORT", udp_port)]
-    _add(netlink, name, mtu, "vxlan", nested(*options))
+    netlink.request(RTM_NEWLINK, _creation(name, mtu, "vxlan", nested(*options)), NLM_F_CREATE | NLM_F_EXCL)
+
+
+@functools.cache
+def _setting(flags: int) -> bytes:
+    return message(ifinfmsg, flags=flags, change=flags)
 
 
 def set_up(netlink: Netlink, ifindex: int, *, arp: bool = True) -> None:
-    flags = IFF_UP | (0 if arp else IFF_NOARP)
-    netlink.request(RTM_NEWLINK, message(ifinfmsg, index=ifindex, flags=flags, change=flags))
+    netlink.request(RTM_NEWLINK, for_device(_setting(IFF_UP | (0 if arp else IFF_NOARP)), ifindex))
 
 
 def disable_ipv6(name: str) -> None:
     """Otherwise the host would announce itself on the device."""
-    with contextlib.suppress(FileNotFoundError):
-        Path("/proc/sys/net/ipv6/conf", name, "disable_ipv6").write_text("1")
+    path = f"/proc/sys/net/ipv6/conf/{name}/disable_ipv6"
+    with contextlib.suppress(FileNotFoundError), open(path, "wb", buffering=0) as setting:
+        setting.write(b"1")
 
 
 def remove(netlink: Netlink, ifindexes: Collection[int]) -> None:
-    group = [("IFLA_GROUP", _DOOMED_GROUP)]
-    requests = [(RTM_NEWLINK, message(ifinfmsg, group, index=ifindex)) for ifindex in ifindexes]
+    group = message(ifinfmsg, [("IFLA_GROUP", _DOOMED_GROUP)])
+    requests = [(RTM_NEWLINK, for_device(group, ifindex)) for ifindex in ifindexes]
     if requests:
-        requests.append((RTM_DELLINK, message(ifinfmsg, group)))
+        requests.append((RTM_DELLINK, group))
     for kind, request in requests:
         try:
             netlink.request(kind, request)

@@ -19,6 +19,9 @@ SO_RCVBUFFORCE: Final = 33
 _SOL_NETLINK: Final = 270
 _NETLINK_ADD_MEMBERSHIP: Final = 1
 _HEADER: Final = struct.Struct("=IHHII")
+# Messages about links and about tc both start so.
+FAMILY_AND_INDEX: Final = struct.Struct("=B3xi")
+_ERROR_CODE: Final = struct.Struct("=i")
 _ATTRIBUTE: Final = struct.Struct("=HH")
 _ATTRIBUTE_NUMBER_MASK: Final = 0x3FFF
 _READ_SIZE: Final = 1 << 16
@@ -53,11 +56,18 @@ def split_attributes(data: bytes) -> dict[int, bytes]:
     return attributes
 
 
-def message(message_class: type[nlmsg], attributes: Iterable[tuple[str, Any]] = (), /, **fields: Any) -> Any:
+def message(message_class: type[nlmsg], attributes: Iterable[tuple[str, Any]] = (), /, **fields: Any) -> bytes:
+    """All but the header. Encoding takes longer than most requests, so those of every port are cached."""
     result = message_class()
     result.update(fields)
     result["attrs"] = [list(attribute) for attribute in attributes]
-    return result
+    result.encode()
+    return bytes(result.data[_HEADER.size :])
+
+
+def for_device(body: bytes, ifindex: int) -> bytes:
+    """The same message about links or tc, for another device."""
+    return FAMILY_AND_INDEX.pack(body[0], ifindex) + body[FAMILY_AND_INDEX.size :]
 
 
 def nested(*attributes: tuple[str, Any], **fields: Any) -> dict[str, Any]:
@@ -79,20 +89,19 @@ class Netlink:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         self._sequence = 0
 
-    def request(self, kind: int, body: Any, flags: int = 0) -> list[Raw]:
+    def request(self, kind: int, body: bytes, flags: int = 0) -> list[Raw]:
         return self._exchange(kind, body, flags | NLM_F_ACK)
 
-    def dump(self, kind: int, body: Any) -> list[Raw]:
+    def dump(self, kind: int, body: bytes) -> list[Raw]:
         return self._exchange(kind, body, NLM_F_DUMP)
 
     def close(self) -> None:
         self._socket.close()
 
-    def _exchange(self, kind: int, body: Any, flags: int) -> list[Raw]:
+    def _exchange(self, kind: int, body: bytes, flags: int) -> list[Raw]:
         self._sequence = self._sequence % 0xFFFFFFFF + 1
-        body["header"].update(type=kind, flags=flags | NLM_F_REQUEST, sequence_number=self._sequence)
-        body.encode()
-        self._socket.send(body.data)
+        header = _HEADER.pack(_HEADER.size + len(body), kind, flags | NLM_F_REQUEST, self._sequence, 0)
+        self._socket.send(header + body)
         replies: list[Raw] = []
         while True:
             for sequence, reply in _split(self._socket.recv(_READ_SIZE)):
@@ -101,7 +110,7 @@ class Netlink:
                 if reply.kind not in (NLMSG_ERROR, NLMSG_DONE):
                     replies.append(reply)
                     continue
-                if code := -reply.peek(struct.Struct("=i"))[0]:
+                if code := -reply.peek(_ERROR_CODE)[0]:
                     raise OSError(code, os.strerror(code))
                 return replies
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import errno
+import functools
 import socket
 from typing import Any, Final, NamedTuple
 
@@ -19,7 +20,7 @@ from pyroute2.netlink.rtnl import (
 )
 from pyroute2.netlink.rtnl.tcmsg import tcmsg
 
-from ovs_stt.engine.host.netlink import Netlink, message, nested
+from ovs_stt.engine.host.netlink import Netlink, for_device, message, nested
 from ovs_stt.errors import SttError
 
 # Stands for the ifindex where a filter belongs to a block that devices share.
@@ -91,14 +92,18 @@ def devices_with_filters(netlink: Netlink) -> set[int]:
     }
 
 
-def add_qdisc(netlink: Netlink, ifindex: int, ingress_block: int | None = None) -> bool:
-    """Says whether it made one: the device may have one already."""
+@functools.cache
+def _qdisc(ingress_block: int | None) -> bytes:
     attributes: list[tuple[str, Any]] = [("TCA_KIND", "clsact")]
     if ingress_block:
         attributes.append(("TCA_INGRESS_BLOCK", ingress_block))
+    return message(_Message, attributes, **_CLSACT)
+
+
+def add_qdisc(netlink: Netlink, ifindex: int, ingress_block: int | None = None) -> bool:
+    """Says whether it made one: the device may have one already."""
     try:
-        request = message(_Message, attributes, index=ifindex, **_CLSACT)
-        netlink.request(RTM_NEWQDISC, request, NLM_F_CREATE | NLM_F_EXCL)
+        netlink.request(RTM_NEWQDISC, for_device(_qdisc(ingress_block), ifindex), NLM_F_CREATE | NLM_F_EXCL)
     except FileExistsError:
         return False
     except FileNotFoundError:

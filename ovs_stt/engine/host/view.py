@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import struct
 from dataclasses import dataclass, field
 from ipaddress import ip_address
 from typing import Final
@@ -16,13 +15,11 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 from ovs_stt.engine.host import links
 from ovs_stt.engine.host.ipsec import Policies
 from ovs_stt.engine.host.links import Link
-from ovs_stt.engine.host.netlink import Netlink, Notifications, Raw, message
+from ovs_stt.engine.host.netlink import FAMILY_AND_INDEX, Netlink, Notifications, Raw, message
 from ovs_stt.engine.spec import Address
 
 # RTNLGRP_*: links, tc, the addresses, routes and rules of IPv4 and IPv6, and nexthops.
 _GROUPS: Final = (1, 4, 5, 7, 8, 9, 11, 19, 32)
-# Messages about links and about tc both start with a family and an ifindex.
-_FAMILY_AND_INDEX: Final = struct.Struct("=B3xi")
 _LINK_EVENTS: Final = (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK)
 _ADDRESS_EVENTS: Final = (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR)
 _ROUTE_EVENTS: Final = (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE)
@@ -55,7 +52,7 @@ def _parse_address(raw: Raw) -> tuple[int, Address]:
 
 
 def _route_matters(raw: Raw) -> bool:
-    if raw.peek(_FAMILY_AND_INDEX)[0] != socket.AF_INET6:
+    if raw.peek(FAMILY_AND_INDEX)[0] != socket.AF_INET6:
         return True
     destination = raw.decode(rtmsg).get_attr("RTA_DST")
     return destination is None or not _is_link_scope(ip_address(destination))
@@ -91,7 +88,7 @@ class HostView:
             return
         latest: dict[int, Raw] = {}
         for event in events:
-            family, ifindex = event.peek(_FAMILY_AND_INDEX)
+            family, ifindex = event.peek(FAMILY_AND_INDEX)
             if event.kind in _LINK_EVENTS:
                 # Bridges and IPv6 send such messages too, about their own view of a device.
                 if family == socket.AF_UNSPEC:
