@@ -12,7 +12,7 @@ from ovs_stt.engine import attachments, layout, records
 from ovs_stt.engine.attachments import Attachments, entrance_name, is_made_by_engine
 from ovs_stt.engine.datapath import Datapath
 from ovs_stt.engine.device_index import DeviceIndex
-from ovs_stt.engine.host import links, tc
+from ovs_stt.engine.host import tc
 from ovs_stt.engine.host.view import Changes, HostView
 from ovs_stt.engine.paths import Path
 from ovs_stt.engine.peers import Peers
@@ -173,7 +173,7 @@ class Ports:
         attachments.check_name(attachment.name)
         if rivals := self._devices.users([attachment.name]):
             raise SttError(f"the device {attachment.name} belongs to port {min(rivals)}: choose another")
-        if is_made_by_engine(attachment) and links.index_of(attachment.name):
+        if is_made_by_engine(attachment) and self._host.named(attachment.name):
             raise SttError(
                 f"a device named {attachment.name} exists already: remove it, or choose another name"
             )

@@ -107,6 +107,8 @@ class Channel:
     def __init__(self, sock: socket.socket | None = None) -> None:
         self.socket = sock
         self.backlog = 0
+        # While this is set, what is sent only gathers.
+        self.corked = False
         self._framer = Framer()
         self._output: deque[memoryview] = deque()
 
@@ -133,7 +135,7 @@ class Channel:
         self.backlog += len(data)
 
     def flush(self) -> None:
-        while self._output and self.socket:
+        while self._output and self.socket and not self.corked:
             try:
                 sent = self.socket.send(self._output[0], socket.MSG_NOSIGNAL)
             except BlockingIOError:

@@ -103,6 +103,11 @@ class Configuration:
         else:
             self.interfaces[uuid] = _interface(row)
 
+    def new_stt_rows(self, tables: Json) -> dict[str, Interface]:
+        """Those with good options that a <table-updates>, already taken in, has inserted."""
+        inserted = (uuid for uuid, change in tables.get("Interface", {}).items() if "old" not in change)
+        return {uuid: row for uuid in inserted if (row := self.interfaces[uuid]).options}
+
     def wanted(self) -> Wanted:
         ports: dict[str, WantedPort] = {}
         userspace: dict[str, list[Interface]] = {}

@@ -31,7 +31,7 @@ class Disguise:
 
 # No switch has this type, so the port fails and gets no ofport. We supply the reason.
 REFUSED: Final = Disguise("stt-refused")
-_SYSTEM: Final = Disguise("system")
+SYSTEM: Final = Disguise("system")
 
 
 def carrier_port(spec: PortSpec) -> int | None:
@@ -54,7 +54,7 @@ def needs_helper(plan: Plan) -> bool:
 def disguise(spec: PortSpec) -> Disguise:
     """The engine applies every fixed option and picks the receiving port; a carrier passes the rest."""
     if isinstance(spec.attachment, Device):
-        return _SYSTEM
+        return SYSTEM
     options = {
         "dst_port": str(carrier_port(spec)),
         "remote_ip": "flow" if spec.remote is FLOW else str(spec.remote),

@@ -112,7 +112,9 @@ class Relay:
                 if channel.socket:
                     # Reading stops while the other end is behind, which bounds our memory.
                     events = select.POLLIN if other.backlog < MAX_MESSAGE_BYTES else 0
-                    poller.register(channel.socket, events | (select.POLLOUT if channel.backlog else 0))
+                    if channel.backlog and not channel.corked:
+                        events |= select.POLLOUT
+                    poller.register(channel.socket, events)
         timeout = max(0.0, min(deadlines) - time.monotonic()) * 1000 if deadlines else None
         return dict(poller.poll(timeout))
 

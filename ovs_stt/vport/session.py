@@ -5,21 +5,24 @@ switch's way back: its transactions, which tell `ovs-vsctl` that a change is in 
 when the engine has answered, the switch has applied the answer, and the worker has done what had to
 follow that, such as attaching to a carrier.
 
-To learn that the switch has applied an update, we send it two echo requests. It stops reading at each,
-so its second reply follows everything that it has made of the update.
+Each update costs the switch a reconfiguration of all its ports. To save it one, a new flow port's update
+waits a moment for the engine's answer, and a new fixed port may get a head start on it.
 """
 
 from __future__ import annotations
 
 import itertools
 import time
+from collections.abc import Iterable
 from typing import Final, Protocol
 
 from ovs.jsonrpc import Message as Rpc
 
 from ovs_stt.vport.channel import MAX_MESSAGE_BYTES, Channel, Json, Message, ProtocolError
-from ovs_stt.vport.held import HeldReports, mark_reconfigurations
-from ovs_stt.vport.plan import Answer, Plan, Request, Wanted
+from ovs_stt.vport.echoes import Echoes, is_echo_reply
+from ovs_stt.vport.head_start import rows_to_show_early
+from ovs_stt.vport.held import HeldReports, is_reconfiguration, mark_reconfigurations
+from ovs_stt.vport.plan import Answer, Plan, Request, Wanted, needs_carrier
 from ovs_stt.vport.resumption import Resumption
 from ovs_stt.vport.view import View
 
@@ -27,11 +30,11 @@ from ovs_stt.vport.view import View
 ENGINE_PATIENCE: Final = 5.0
 # How long a connecting switch waits for its ports to be ready, to be shown everything in one piece.
 SNAPSHOT_PATIENCE: Final = 3.0
+# How long an update with a new flow port waits for its carrier to be ready.
+CARRIER_PATIENCE: Final = 0.1
 
 _DATABASE: Final = "Open_vSwitch"
 _SWITCH_LOCK: Final = ["ovs_vswitchd"]
-_SEEN: Final = "ovs-stt seen"
-_APPLIED: Final = "ovs-stt applied"
 _LOCK: Final = "ovs-stt lock"
 _REPORT: Final = "ovs-stt report"
 _serials = itertools.count(1)
@@ -67,13 +70,13 @@ class Session:
         self._asked_at = 0.0
         self._stalled = False
         self._confirmed = False
-        self._unapplied = 0
+        self._echoes = Echoes(client)
         self._held = HeldReports()
         self._resumption: Resumption | None = None
 
     @property
     def settled(self) -> bool:
-        return self.view is not None and self._awaited is None and not self._unapplied
+        return self.view is not None and self._awaited is None and self._echoes.all_applied
 
     def resume(self) -> None:
         """For a connection taken over from an earlier daemon. The switch believes that it has the lock."""
@@ -90,8 +93,8 @@ class Session:
         method, params = body.get("method"), body.get("params")
         if method == "lock" and params == _SWITCH_LOCK:
             self._is_switch, self._lock_request = True, body.get("id")
-        elif self._is_switch and method is None and body["id"] in (_SEEN, _APPLIED):
-            if body["id"] == _APPLIED:
+        elif self._is_switch and is_echo_reply(body):
+            if self._echoes.on_reply(body):
                 self._on_applied()
             return
         elif self._is_switch and params and params[0] == _DATABASE:
@@ -105,7 +108,7 @@ class Session:
                 self.database.send(body)
                 return
             if method == "transact" and self.view:
-                self._on_transaction(message)
+                self._on_transaction(message, self.view)
                 return
         self.database.forward(message)
 
@@ -138,7 +141,7 @@ class Session:
         self.view.answer = answer
         answered = self._awaited is not None and answer.serial >= self._awaited
         if answered:
-            self._awaited, self._stalled = None, False
+            self._awaited, self._stalled, self.client.corked = None, False, False
         if self._snapshot:
             if answered:
                 self._send_snapshot()
@@ -147,7 +150,7 @@ class Session:
         if self._show(self.view.refresh()):
             return
         if answered and not self._confirmed and answer.wants_confirmation:
-            self._send_echoes()
+            self._echoes.send()
         self._release_if_ready()
 
     def deadline(self) -> float | None:
@@ -155,6 +158,8 @@ class Session:
             return self._resumption.deadline
         if self._snapshot:
             return self._snapshot_deadline
+        if self.client.corked:
+            return self._asked_at + CARRIER_PATIENCE
         if self._awaited is None or self._stalled:
             return None
         return max(self._asked_at, self._backend.progress_time) + ENGINE_PATIENCE
@@ -164,6 +169,8 @@ class Session:
             raise ProtocolError("the switch did not take up its conversation with the last daemon again")
         if self._snapshot:
             self._send_snapshot()
+        elif self.client.corked:
+            self.client.corked = False
         else:
             self._stalled = True
             self._release_if_ready()
@@ -188,7 +195,7 @@ class Session:
         body, self._snapshot = self._snapshot.body, None
         self.view.rewrite_snapshot(body["result"])
         self.client.send(body)
-        self._send_echoes()
+        self._echoes.send()
         self._show(self.view.release_replaced_devices())
         self._show(self.view.refresh())
         later, self._after_snapshot = self._after_snapshot, []
@@ -198,12 +205,19 @@ class Session:
     def _on_update(self, message: Message, view: View) -> None:
         tables = message.body["params"][1]
         changed = view.configuration.update(tables)
-        if view.rewrite_update(tables):
+        new_rows = view.configuration.new_stt_rows(tables) if self.in_charge else {}
+        idle = self.settled and not self.client.backlog
+        early = rows_to_show_early(new_rows, len(view.configuration.interfaces)) if idle else set()
+        if view.rewrite_update(tables, early):
             self.client.send(message.body)
         else:
             self.client.forward(message)
+        if early:
+            self._await_switch(early)
         if changed:
             self._ask_if_changed()
+            if idle and new_rows and self._awaited is not None:
+                self.client.corked = all(r.options and needs_carrier(r.options.spec) for r in new_rows.values())
             if "Interface" in tables:
                 self._show(view.refresh())
                 self._release_if_ready()
@@ -227,32 +241,34 @@ class Session:
         if not tables:
             return False
         self._send_update(tables)
-        self._held.changed_rows.update(tables.get("Interface", ()))
-        self._send_echoes()
+        self._await_switch(tables.get("Interface", ()))
         return True
 
-    def _send_echoes(self) -> None:
-        self._unapplied += 1
-        for name in (_SEEN, _APPLIED):
-            self.client.send(Rpc(Rpc.T_REQUEST, "echo", [], None, None, name).to_json())
+    def _await_switch(self, changed_rows: Iterable[str]) -> None:
+        self._echoes.send()
+        self._held.note_change(changed_rows, self._echoes.sent)
 
     def _on_applied(self) -> None:
-        if not self._unapplied:
-            raise ProtocolError("a reply answers no request")
-        self._unapplied -= 1
         if self.view and self.settled and self._wanted and self.view.answer.wants_confirmation:
             self._ask(applied=self.view.answer.plan)
         self._release_if_ready()
 
-    def _on_transaction(self, message: Message) -> None:
-        self._held.add(message)
+    def _on_transaction(self, message: Message, view: View) -> None:
+        self._held.add(message, self._echoes.seen)
+        view.note_report(message.body["params"])
+        if is_reconfiguration(message) and self._echoes.on_reconfiguration():
+            self._on_applied()
         if self._may_release() or self._held.size > MAX_MESSAGE_BYTES:
             self._release()
 
     def _may_release(self) -> bool:
-        return not self._unapplied and (self._awaited is None or self._stalled)
+        return self._echoes.all_applied and (self._awaited is None or self._stalled)
 
     def _release_if_ready(self) -> None:
+        if self.view and self.view.early_rows and self.settled:
+            # The switch was quicker than the engine. The devices' notifications make it try again.
+            self.view.early_rows.clear()
+            self._echoes.send()
         if self._may_release():
             self._release(with_reports=True)
 
@@ -271,7 +287,7 @@ class Session:
     def _rewrite(self, message: Message) -> bool:
         if not self.view:
             return False
-        edited, confirmed = self.view.rewrite_transaction(message.body["params"])
+        edited, confirmed = self.view.rewrite_transaction(message.body["params"], self._stalled)
         if confirmed:
             self._send_update(confirmed)
         return edited

@@ -1,12 +1,12 @@
 """The database as one switch is allowed to see it, and the switch's writes as the database gets them.
 
-An STT row is withheld until the engine has dealt with it, and then shown in disguise. Every other row
-passes at once and unchanged.
+An STT row is withheld until the engine has dealt with it, unless it has a head start, and then shown in
+disguise. Every other row passes unchanged.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from typing import Final
 
 from ovs_stt.engine.spec import GeneveCarrier
@@ -16,6 +16,7 @@ from ovs_stt.vport.disguise import (
     HELPER_BRIDGE_ID,
     HELPER_PORT,
     REFUSED,
+    SYSTEM,
     Disguise,
     disguise,
     helper_rows,
@@ -41,6 +42,8 @@ class View:
         # The real columns of rows in disguise: all while withheld, else the ones that we replace.
         self._real: dict[str, dict[str, Json]] = {}
         self._reported: dict[str, tuple[Mapping[str, str], str | None]] = {}
+        # Rows that were shown before their devices existed, and that the switch has not reported as up.
+        self.early_rows: set[str] = set()
         self._root: tuple[str, list[Json]] | None = None
         self._helper_shown = False
         self._devices = answer.plan.devices
@@ -51,6 +54,12 @@ class View:
 
     def _error(self, row: Interface) -> str | None:
         return row.error or self.answer.plan.errors.get(row.name) if row.type == STT else None
+
+    def _error_to_report(self, uuid: str, engine_stalled: bool) -> str | None:
+        row = self.configuration.interfaces[uuid]
+        if engine_stalled and (self._disguises[uuid] is _WITHHELD or uuid in self.early_rows):
+            return f"{row.name}: the STT engine is not answering; see the log of `ovs-stt run`"
+        return self._error(row)
 
     def _status(self, row: Interface) -> Mapping[str, str]:
         status = self.answer.status.get(row.name, {})
@@ -72,7 +81,7 @@ class View:
         # A row that is no longer STT waits too, until the engine has let go of the name.
         return _WITHHELD if row.type == STT or source else None
 
-    def rewrite_update(self, tables: Json) -> bool:
+    def rewrite_update(self, tables: Json, early_rows: Set[str] = frozenset()) -> bool:
         """Edits a <table-updates> that `configuration` has seen. Returns whether it had to."""
         edited = self._rewrite_root(tables.get("Open_vSwitch", {}))
         changes = tables.get("Interface", {})
@@ -81,6 +90,9 @@ class View:
             before = self._disguises.get(uuid)
             # A row in disguise keeps it for now; `refresh` moves it on.
             now = row and (before or self._choose(row))
+            if now is _WITHHELD and uuid in early_rows:
+                now = SYSTEM
+                self.early_rows.add(uuid)
             if not now and not before:
                 continue
             edited = True
@@ -123,6 +135,7 @@ class View:
     def _forget(self, uuid: str) -> None:
         del self._disguises[uuid], self._real[uuid]
         self._reported.pop(uuid, None)
+        self.early_rows.discard(uuid)
 
     def _rewrite_root(self, changes: Json) -> bool:
         for uuid, change in changes.items():
@@ -192,7 +205,12 @@ class View:
             for uuid, change in changes.items():
                 tables.setdefault(table, {}).setdefault(uuid, {"new": {}})["new"].update(change["new"])
 
-    def rewrite_transaction(self, params: Json) -> tuple[bool, Json]:
+    def note_report(self, params: Json) -> None:
+        if self.early_rows:
+            up = (op for op in params[1:] if op.get("row", {}).get("link_state") == "up")
+            self.early_rows.difference_update(map(target_row, up))
+
+    def rewrite_transaction(self, params: Json, engine_stalled: bool = False) -> tuple[bool, Json]:
         """Edits the switch's transaction.
 
         Returns whether it was edited, and a <table-updates> that confirms to the switch what we kept
@@ -208,7 +226,7 @@ class View:
             elif uuid in self._disguises and not columns.keys().isdisjoint(("status", "error")):
                 assert uuid
                 row = self.configuration.interfaces[uuid]
-                error = self._error(row)
+                error = self._error_to_report(uuid, engine_stalled)
                 if "status" in columns:
                     if self._disguises[uuid] is not _WITHHELD:
                         confirmed[uuid] = _modify({"status": columns["status"]})
@@ -222,11 +240,9 @@ class View:
     def reports(self, engine_stalled: bool) -> list[Json]:
         """Operations that write the status and errors which the switch has no cause to write."""
         operations = []
-        for uuid, shown in self._disguises.items():
-            row = self.configuration.interfaces[uuid]
-            status, error = self._status(row), self._error(row)
-            if engine_stalled and shown is _WITHHELD:
-                error = f"{row.name}: the STT engine is not answering; see the log of `ovs-stt run`"
+        for uuid in self._disguises:
+            status = self._status(self.configuration.interfaces[uuid])
+            error = self._error_to_report(uuid, engine_stalled)
             if self._reported.get(uuid) != (status, error):
                 self._reported[uuid] = (status, error)
                 columns = {"status": ["map", list(status.items())], **({"error": error} if error else {})}
