@@ -18,6 +18,7 @@ from ovs_stt.lab.bench.rounds import in_turn
 from ovs_stt.lab.bench.settings import Settings
 
 DIRECT, RELAYED, FIXED = "system, no relay", "system, relay", "stt, relay"
+FIRST_FLOW, FLOW = "first stt flow, relay", "stt flow, relay"
 MOST_TRANSACTIONS = 3
 MOST_MEGABYTES = 100
 # "No CPU", with room for a watchdog's timer.
@@ -75,20 +76,18 @@ def _add_veths(host: Host, names: list[str]) -> None:
 
 
 def _columns(contender: str, key: int) -> list[str]:
-    return ["type=stt", "options:remote_ip=192.0.2.2", f"options:key={key}"] if contender == FIXED else []
+    if contender in (DIRECT, RELAYED):
+        return []
+    remote = "192.0.2.2" if contender == FIXED else "flow"
+    return ["type=stt", f"options:remote_ip={remote}", f"options:key={key}"]
 
 
 def time_adding(host: Host, ports: dict[str, list[str]]) -> float:
     """Seconds until every port has its ofport, which is normally when `ovs-vsctl` returns."""
-    words = []
+    # `ovs-vsctl` rebuilds its list of ports at each add-port that follows a set, so the sets come last.
+    words = [word for name in ports for word in ("--", "add-port", "br0", name)]
     for name, columns in ports.items():
-        words += [
-            "--",
-            "add-port",
-            "br0",
-            name,
-            *(["--", "set", "interface", name, *columns] if columns else []),
-        ]
+        words += ["--", "set", "interface", name, *columns] if columns else []
     started = time.monotonic()
     host.run("ovs-vsctl", *words, timeout=_PATIENCE)
     while True:
@@ -105,20 +104,29 @@ def time_adding(host: Host, ports: dict[str, list[str]]) -> float:
 
 def _one_more(direct: Host, relayed: Host, settings: Settings, progress: Progress) -> Result:
     title = f"one more port beside {settings.ports}"
-    result = Result("ports-one-more", title, "ms", [Series(DIRECT), Series(RELAYED), Series(FIXED)])
+    baseline, system, fixed, flow, first_flow = map(Series, (DIRECT, RELAYED, FIXED, FLOW, FIRST_FLOW))
+    result = Result("ports-one-more", title, "ms", [baseline, system, fixed, flow, first_flow])
     for host in (direct, relayed):
         _add_veths(host, ["extra"])
-    for series in in_turn(result.series, settings.rounds):
+
+    def add(series: Series, name: str, key: int) -> None:
         machine.settle(settings.ports / 1000)
         progress.step(f"one more port: {series.contender}", 0.9)
         host = direct if series.contender == DIRECT else relayed
-        name = "extra-stt" if series.contender == FIXED else "extra"
-        columns = _columns(series.contender, settings.ports + 1)
-        series.samples.append(1000 * time_adding(host, {name: columns}))
-        host.switch.vsctl("del-port", name)
+        series.samples.append(1000 * time_adding(host, {name: _columns(series.contender, key)}))
+
+    for series in in_turn([baseline, system, fixed, flow], settings.rounds):
+        names = ["extra" if series in (baseline, system) else "extra-stt"]
+        if series is flow:
+            # On the userspace datapath, a host's first flow port also builds the helper bridge.
+            names.append("first-flow")
+            add(first_flow, names[1], settings.ports + 2)
+        add(series, names[0], settings.ports + 1)
+        host = direct if series is baseline else relayed
+        host.switch.vsctl(*(word for name in names for word in ("--", "del-port", name)))
     result.targets = [
         Target(f"{contender} / {DIRECT}", result.ratio(contender, DIRECT), at_most=1.5)
-        for contender in (RELAYED, FIXED)
+        for contender in (RELAYED, FIXED, FLOW)
     ]
     return result
 
