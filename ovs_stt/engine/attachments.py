@@ -35,6 +35,10 @@ def is_made_by_engine(attachment: Attachment) -> bool:
     return isinstance(attachment, Device) or (isinstance(attachment, MetadataCarrier) and attachment.create)
 
 
+def is_for_switch(attachment: Attachment) -> bool:
+    return isinstance(attachment, Device) and attachment.switch_only
+
+
 def entrance_name(attachment: Attachment, slot: int) -> str:
     """The device on which the engine takes the port's frames."""
     return hidden_name(slot) if isinstance(attachment, Device) else attachment.name
@@ -54,14 +58,20 @@ class Attachments:
         self._programs = datapath.programs
 
     def create(self, attachment: Attachment, slot: int, mtu: int) -> None:
-        """Makes the device and leaves it down, if it is the engine's to make."""
+        """Makes the device, if it is the engine's to make. The host's view is left to catch up later.
+
+        A switch's device is connected and up at once: the programs drop its frames until it is in the
+        tables. Any other stays down, since the host would speak on it.
+        """
         if isinstance(attachment, Device):
             plumbing.add_veth(self._host, hidden_name(slot), attachment.name, mtu)
-            links.disable_ipv6(hidden_name(slot))
-            set_offloads(attachment.name, Offloads.TSO)
+            try:
+                self._prepare_device(attachment, hidden_name(slot))
+            except Exception:
+                self.remove([hidden_name(slot)])
+                raise
         elif is_made_by_engine(attachment):
             self._add_metadata_device(attachment.name, slot, mtu)
-        self._host.update()
 
     def connect(self, attachment: Attachment, slot: int) -> None:
         """Puts the programs on the device. Repeating it does no harm."""
@@ -69,7 +79,10 @@ class Attachments:
         if link is None:
             return
         if isinstance(attachment, Device):
-            self._connect_device(attachment, link)
+            self._connect_hidden_end(attachment, link.name, link.ifindex)
+            visible = self._host.links.get(link.peer or 0) if link.peer_namespace is None else None
+            if attachment.switch_only and visible:
+                self._guard(visible.name, visible.ifindex)
         elif isinstance(attachment, GeneveCarrier):
             self._attach(link, tc.Hook.INGRESS, "stt_geneve")
         else:
@@ -104,13 +117,22 @@ class Attachments:
         links.remove(self._netlink, [index for name in devices if (index := links.index_of(name))])
         self._host.update()
 
-    def _connect_device(self, device: Device, hidden: Link) -> None:
-        tc.add_qdisc(self._netlink, hidden.ifindex, plumbing.SENDING_BLOCK)
-        set_offloads(hidden.name, Offloads.ALL if device.offloads else Offloads.NONE)
-        visible = self._host.links.get(hidden.peer or 0) if hidden.peer_namespace is None else None
-        if device.switch_only and visible:
-            links.disable_ipv6(visible.name)
-            tc.add_qdisc(self._netlink, visible.ifindex, plumbing.GUARD_BLOCK)
+    def _prepare_device(self, device: Device, hidden: str) -> None:
+        links.disable_ipv6(hidden)
+        set_offloads(self._netlink, device.name, Offloads.TSO)
+        if device.switch_only:
+            ifindex, visible = (links.index_of_existing(self._netlink, end) for end in (hidden, device.name))
+            self._connect_hidden_end(device, hidden, ifindex)
+            self._guard(device.name, visible)
+            self.bring_up(device, Endpoint(ifindex, visible_ifindex=visible))
+
+    def _connect_hidden_end(self, device: Device, name: str, ifindex: int) -> None:
+        tc.add_qdisc(self._netlink, ifindex, plumbing.SENDING_BLOCK)
+        set_offloads(self._netlink, name, Offloads.ALL if device.offloads else Offloads.NONE)
+
+    def _guard(self, name: str, ifindex: int) -> None:
+        links.disable_ipv6(name)
+        tc.add_qdisc(self._netlink, ifindex, plumbing.GUARD_BLOCK)
 
     def _attach(self, link: Link, hook: tc.Hook, program: str) -> None:
         tc.attach(self._netlink, link.ifindex, hook, program, self._programs[program])

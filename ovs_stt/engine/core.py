@@ -119,6 +119,26 @@ class Engine:
         self.sync()
         return errors
 
+    def prepare_ports(self, specs: Iterable[PortSpec]) -> set[str]:
+        """Makes the devices of the new switch ports among these, and returns those ports' names.
+
+        A switch can open the devices while `set_ports` does the rest, or says why there is no device.
+        Call `drop_prepared` after that.
+        """
+        prepared = set()
+        with self._lock:
+            self.sync()
+            for spec in specs:
+                with contextlib.suppress(SttError, OSError):
+                    if self._ports.prepare(spec):
+                        prepared.add(spec.name)
+        return prepared
+
+    def drop_prepared(self) -> None:
+        """Removes the prepared devices that no port has taken."""
+        with self._lock, _explained("remove a port"):
+            self._ports.drop_prepared()
+
     def remove_ports(self, names: Iterable[str]) -> None:
         with self._lock, _explained("remove a port"):
             self._ports.remove(names)

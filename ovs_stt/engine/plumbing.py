@@ -66,8 +66,8 @@ def ensure(host: HostView, datapath: Datapath) -> None:
             add_veth(host, name, peer)
     tso, plain, slow, exit_ = (links.index_of(name) or 0 for name in DEVICES)
     datapath.configure(tso_ifindex=tso, plain_ifindex=plain, slow_ifindex=slow, exit_ifindex=exit_)
-    set_offloads(TSO_DEVICE, Offloads.TSO)
-    set_offloads(PLAIN_DEVICE, Offloads.NONE)
+    set_offloads(netlink, TSO_DEVICE, Offloads.TSO)
+    set_offloads(netlink, PLAIN_DEVICE, Offloads.NONE)
     for ifindex, block in (tso, SENDING_BLOCK), (plain, SENDING_BLOCK), (slow, GUARD_BLOCK):
         tc.add_qdisc(netlink, ifindex, block)
     for hook, program in (tc.Hook.INGRESS, ANCHOR_PROGRAM), (tc.Hook.EGRESS, "stt_exit"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import socket
 from collections import Counter
 from dataclasses import dataclass
@@ -36,6 +37,10 @@ class Port:
     # Its place in the counters and records, and the number in its hidden device's name.
     slot: int
     endpoint: Endpoint
+
+    @functools.cached_property
+    def packed(self) -> bytes:
+        return _pack_port(self)
 
 
 def fixed(value: _Value | Flow | Inherit) -> _Value | None:
@@ -127,8 +132,8 @@ class PortTables:
     def adopt(self, ports: list[Port]) -> None:
         for port in ports:
             self._enter(port)
-        self._entrances.replace_all({key: _pack_port(p) for p in ports if (key := _entrance_of(p))})
-        self._matches.replace_all({m.pack(): _pack_port(r[min(r)]) for m, r in self._rivals.items()})
+        self._entrances.replace_all({key: p.packed for p in ports if (key := _entrance_of(p))})
+        self._matches.replace_all({m.pack(): r[min(r)].packed for m, r in self._rivals.items()})
         self._publish_ranks()
 
     def replace(self, old: Port | None, new: Port | None) -> None:
@@ -138,10 +143,10 @@ class PortTables:
             del self._rivals[match][old.spec.ptap]
             self._ranks[match.rank] -= 1
         if new:
-            self._enter(new)
+            match = self._enter(new)
             if entrance := _entrance_of(new):
-                self._entrances.put(entrance, _pack_port(new))
-            self._write_match(match_of(new.spec))
+                self._entrances.put(entrance, new.packed)
+            self._write_match(match)
         self._publish_ranks()
         if old:
             self._write_match(match_of(old.spec))
@@ -149,14 +154,15 @@ class PortTables:
             if entrance and not (new and entrance == _entrance_of(new)):
                 self._entrances.discard(entrance)
 
-    def _enter(self, port: Port) -> None:
+    def _enter(self, port: Port) -> Match:
         match = match_of(port.spec)
         self._rivals.setdefault(match, {})[port.spec.ptap] = port
         self._ranks[match.rank] += 1
+        return match
 
     def _write_match(self, match: Match) -> None:
         if rivals := self._rivals[match]:
-            self._matches.put(match.pack(), _pack_port(rivals[min(rivals)]))
+            self._matches.put(match.pack(), rivals[min(rivals)].packed)
         else:
             del self._rivals[match]
             self._matches.discard(match.pack())

@@ -6,18 +6,19 @@ import contextlib
 import dataclasses
 import logging
 from collections.abc import Collection, Iterable
-from typing import Final
+from typing import Final, NamedTuple
 
 from ovs_stt.engine import attachments, layout, records
-from ovs_stt.engine.attachments import Attachments, entrance_name, is_made_by_engine
+from ovs_stt.engine.attachments import Attachments, entrance_name, is_for_switch, is_made_by_engine
 from ovs_stt.engine.datapath import Datapath
 from ovs_stt.engine.device_index import DeviceIndex
 from ovs_stt.engine.host import tc
 from ovs_stt.engine.host.view import Changes, HostView
+from ovs_stt.engine.layout import Match
 from ovs_stt.engine.paths import Path
 from ovs_stt.engine.peers import Peers
-from ovs_stt.engine.port_tables import Endpoint, Port, PortTables
-from ovs_stt.engine.spec import FLOW, MAX_PORTS, Device, GeneveCarrier, PortSpec
+from ovs_stt.engine.port_tables import Endpoint, Port, PortTables, match_of
+from ovs_stt.engine.spec import FLOW, MAX_PORTS, Attachment, Device, GeneveCarrier, PortSpec
 from ovs_stt.engine.status import Stray
 from ovs_stt.errors import SttError
 
@@ -36,6 +37,14 @@ def _same_device(old: PortSpec, new: PortSpec) -> bool:
     return type(old.attachment) is type(new.attachment) and old.attachment.name == new.attachment.name
 
 
+class _Begun(NamedTuple):
+    """A port that has its peer, slot and device, but is in no table yet."""
+
+    spec: PortSpec
+    slot: int
+    undo: contextlib.ExitStack
+
+
 class Ports:
     def __init__(self, host: HostView, datapath: Datapath, peers: Peers, devices: DeviceIndex) -> None:
         self._host = host
@@ -46,6 +55,7 @@ class Ports:
         self._attachments = Attachments(host, datapath)
         self._tables = PortTables(datapath)
         self.by_name: dict[str, Port] = {}
+        self._prepared: dict[Match, _Begun] = {}
         self._free_slots = list(reversed(range(MAX_PORTS)))
 
     def adopt(self) -> None:
@@ -73,43 +83,74 @@ class Ports:
         names: set[int | str] = {entrance_name(port.spec.attachment, port.slot) for port in ports}
         self.follow(Changes(devices=names, detached={port.endpoint.ifindex for port in ports}))
 
+    def prepare(self, spec: PortSpec) -> bool:
+        """Makes the device of a new switch port ahead of `put`, and says whether it did."""
+        match = match_of(spec)
+        if spec.name in self.by_name or match in self._prepared or not is_for_switch(spec.attachment):
+            return False
+        self._check(spec, None)
+        self._prepared[match] = self._begin(spec, None)
+        return True
+
+    def drop_prepared(self) -> None:
+        while self._prepared:
+            self._prepared.popitem()[1].undo.close()
+
     def put(self, spec: PortSpec) -> None:
         old = self.by_name.get(spec.name)
         if old and old.spec == spec:
             return
+        with contextlib.ExitStack() as undo:
+            begun = self._take_prepared(spec)
+            if begun:
+                undo.push(begun.undo)
+            self._check(spec, old)
+            if not begun:
+                begun = self._begin(spec, old)
+                undo.push(begun.undo)
+            slot = begun.slot
+            keeps_device = bool(old and old.slot == slot)
+            if old:
+                if not keeps_device:
+                    # No moment may have two records of one name.
+                    self._records.discard(layout.INDEX.pack(old.slot))
+                undo.callback(records.save, self._records, old.slot, old.spec)
+            records.save(self._records, slot, spec)
+            self._host.update()
+            is_ready = not keeps_device and is_for_switch(spec.attachment)
+            if not is_ready:
+                self._attachments.connect(spec.attachment, slot)
+            new = Port(spec, slot, self._attachments.observe(spec.attachment, slot))
+            self._replace(old, new)
+            undo.callback(self._replace, new, old)
+            if not keeps_device and not is_ready and is_made_by_engine(spec.attachment):
+                self._attachments.bring_up(spec.attachment, new.endpoint)
+            undo.pop_all()
+        if old:
+            self._peers.remove_port(old.spec)
+            self._discard_devices([] if keeps_device else [old])
+
+    def _take_prepared(self, spec: PortSpec) -> _Begun | None:
+        match = match_of(spec)
+        begun = self._prepared.get(match)
+        return self._prepared.pop(match) if begun and begun.spec == spec else None
+
+    def _begin(self, spec: PortSpec, old: Port | None) -> _Begun:
         keeps_device = bool(old and _same_device(old.spec, spec))
-        self._check(spec, old, keeps_device)
+        if not keeps_device:
+            self._check_device(spec.attachment)
         with contextlib.ExitStack() as undo:
             path = self._peers.add_port(spec)
             undo.callback(self._peers.forget_unused)
             undo.callback(self._peers.remove_port, spec)
             # A new device gets a new slot, since the slot names its hidden end.
             slot = old.slot if old and keeps_device else self._take_slot()
-            if old and keeps_device:
-                undo.callback(records.save, self._records, slot, old.spec)
-            else:
+            if not keeps_device:
                 undo.callback(self._free_slot, slot)
                 self._attachments.create(spec.attachment, slot, _first_mtu(path))
                 if is_made_by_engine(spec.attachment):
                     undo.callback(self._attachments.remove, [entrance_name(spec.attachment, slot)])
-                if old:
-                    # No moment may have two records of one name.
-                    self._records.discard(layout.INDEX.pack(old.slot))
-                    undo.callback(records.save, self._records, old.slot, old.spec)
-            records.save(self._records, slot, spec)
-            self._attachments.connect(spec.attachment, slot)
-            endpoint = self._attachments.observe(spec.attachment, slot)
-            is_fresh = not keeps_device and is_made_by_engine(spec.attachment)
-            # Entered as it is about to be, which saves writing the tables again.
-            new = Port(spec, slot, dataclasses.replace(endpoint, is_up=True) if is_fresh else endpoint)
-            self._replace(old, new)
-            undo.callback(self._replace, new, old)
-            if is_fresh:
-                self._attachments.bring_up(spec.attachment, new.endpoint)
-            undo.pop_all()
-        if old:
-            self._peers.remove_port(old.spec)
-            self._discard_devices([] if keeps_device else [old])
+            return _Begun(spec, slot, undo.pop_all())
 
     def remove(self, names: Iterable[str]) -> None:
         doomed = [self.by_name[name] for name in set(names) if name in self.by_name]
@@ -134,10 +175,11 @@ class Ports:
             endpoint = self._attachments.observe(attachment, port.slot)
             remade = not endpoint.ifindex and is_made_by_engine(attachment)
             if remade:
-                if not (isinstance(attachment, Device) and attachment.switch_only):
+                if not is_for_switch(attachment):
                     log.info("%s: its device was deleted, so the port goes too", port.spec.name)
                     return False
                 self._attachments.create(attachment, port.slot, before.mtu or _ETHERNET_MTU)
+                self._host.update()
                 endpoint = self._attachments.observe(attachment, port.slot)
             if endpoint != before:
                 self._replace(port, dataclasses.replace(port, endpoint=endpoint))
@@ -156,7 +198,7 @@ class Ports:
         hidden = self._host.links.get(endpoint.ifindex)
         return isinstance(port.spec.attachment, Device) and hidden is not None and not hidden.is_up
 
-    def _check(self, spec: PortSpec, old: Port | None, keeps_device: bool) -> None:
+    def _check(self, spec: PortSpec, old: Port | None) -> None:
         attachment = spec.attachment
         if old and old.spec.owner != spec.owner:
             raise SttError(f"the name {spec.name} belongs to another STT port: choose another name")
@@ -168,7 +210,9 @@ class Ports:
             raise SttError("a plain device has no flows to choose for it: give fixed addresses and keys")
         if rival := self._tables.clash(spec):
             raise SttError(f"port {rival} already takes the same frames: change the key or an address")
-        if keeps_device or isinstance(attachment, GeneveCarrier):
+
+    def _check_device(self, attachment: Attachment) -> None:
+        if isinstance(attachment, GeneveCarrier):
             return
         attachments.check_name(attachment.name)
         if rivals := self._devices.users([attachment.name]):

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Final
 
+from ovs_stt.engine.spec import PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.vport.channel import Json
 from ovs_stt.vport.options import ParsedOptions, atoi, parse_options
-from ovs_stt.vport.plan import UserspaceBridge, Wanted, WantedPort, needs_carrier
+from ovs_stt.vport.plan import UserspaceBridge, Wanted, WantedPort
 
 STT: Final = "stt"
 
@@ -67,6 +68,7 @@ class Configuration:
         self._bridges: dict[str, _Bridge] = {}
         # The UDP ports that the switch's own tunnels have been given.
         self.tunnel_ports: frozenset[int] = frozenset()
+        self._last_wanted: dict[str, WantedPort] = {}
         self._tso_asked = False
         self._tso_in_force = False
 
@@ -108,6 +110,13 @@ class Configuration:
         inserted = (uuid for uuid, change in tables.get("Interface", {}).items() if "old" not in change)
         return {uuid: row for uuid in inserted if (row := self.interfaces[uuid]).options}
 
+    def _wanted_port(self, spec: PortSpec, bridge: str, userspace: bool) -> WantedPort:
+        """An unchanged port stays the same object, so that thousands are quick to compare."""
+        last = self._last_wanted.get(spec.name)
+        if last and last.spec is spec and last.bridge == bridge and last.userspace == userspace:
+            return last
+        return WantedPort(spec, bridge, userspace)
+
     def wanted(self) -> Wanted:
         ports: dict[str, WantedPort] = {}
         userspace: dict[str, list[Interface]] = {}
@@ -115,10 +124,11 @@ class Configuration:
             rows = [self.interfaces[row] for port in bridge.ports for row in self._ports[port]]
             for row in rows:
                 if row.options:
-                    ports[row.name] = WantedPort(row.options.spec, uuid, bridge.userspace)
+                    ports[row.name] = self._wanted_port(row.options.spec, uuid, bridge.userspace)
             if bridge.userspace:
                 userspace[uuid] = rows
-        if not any(port.userspace and needs_carrier(port.spec) for port in ports.values()):
+        self._last_wanted = ports
+        if not any(port.needs_helper for port in ports.values()):
             return Wanted(ports, self._tso_in_force, self.tunnel_ports)
         return Wanted(
             ports,

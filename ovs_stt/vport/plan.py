@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -26,6 +27,10 @@ class WantedPort:
     # The Bridge row's UUID. When a port moves, the switch makes its carrier anew.
     bridge: str
     userspace: bool
+
+    @functools.cached_property
+    def needs_helper(self) -> bool:
+        return self.userspace and needs_carrier(self.spec)
 
 
 @dataclass(frozen=True)
@@ -83,3 +88,5 @@ class Answer:
     status: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Whether there is more to do once the switch has applied the plan.
     wants_confirmation: bool = False
+    # While a later request is being dealt with: its new ports whose devices the switch may already open.
+    prepared: frozenset[str] = frozenset()

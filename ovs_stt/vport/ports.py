@@ -8,7 +8,7 @@ import itertools
 import logging
 import secrets
 import socket
-from collections.abc import Callable, Collection, Set
+from collections.abc import Callable, Collection, Iterator, Set
 from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import FLOW, Attachment, Device, GeneveCarrier, MetadataCarrier, PortSpec
@@ -30,6 +30,10 @@ _BATCH: Final = 50
 _log = logging.getLogger(__name__)
 
 
+def _batches(names: list[str]) -> Iterator[list[str]]:
+    return (names[start : start + _BATCH] for start in range(0, len(names), _BATCH))
+
+
 def _is_free(udp_port: int) -> bool:
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
@@ -49,10 +53,17 @@ def _explain(name: str, error: Exception) -> str:
 
 
 class Ports:
-    def __init__(self, engine: Engine, firewall: Firewall, on_progress: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        firewall: Firewall,
+        on_progress: Callable[[], None],
+        on_prepared: Callable[[frozenset[str]], None],
+    ) -> None:
         self._engine = engine
         self._firewall = firewall
         self._on_progress = on_progress
+        self._on_prepared = on_prepared
         self.active = {name: spec for name, spec in engine.ports().items() if spec.owner == OWNER}
         self.sources = {
             name: dataclasses.replace(spec, attachment=Device(name)) for name, spec in self.active.items()
@@ -95,7 +106,7 @@ class Ports:
         specs = self._changed_specs(wanted)
         self._prepare_carriers(specs)
         self._remove(self.errors.keys() & self.active.keys())
-        failed = self._set(specs, wanted)
+        failed = self._set_devices_first(specs, wanted)
         if failed.keys() & self.active.keys():
             self._step_aside(failed.keys() & self.active.keys())
             failed = self._set({name: specs[name] for name in failed}, wanted)
@@ -151,12 +162,26 @@ class Ports:
                 del specs[name]
                 self.errors[name] = _explain(name, error)
 
+    def _set_devices_first(self, specs: dict[str, PortSpec], wanted: Wanted) -> dict[str, str]:
+        """The switch takes long to add many devices, and can do so while the engine writes its tables."""
+        new = sorted(specs.keys() - self.active.keys())
+        if len(new) <= _BATCH:
+            return self._set(specs, wanted)
+        try:
+            prepared: set[str] = set()
+            for batch in _batches(new):
+                prepared |= self._engine.prepare_ports([specs[name] for name in batch])
+                self._on_progress()
+            self._on_prepared(frozenset(prepared))
+            return self._set(specs, wanted)
+        finally:
+            self._engine.drop_prepared()
+
     def _set(self, specs: dict[str, PortSpec], wanted: Wanted) -> dict[str, str]:
         failed = {}
         # Live ports first, so that in a clash with a new row it is the new one that fails.
         names = sorted(specs, key=lambda name: (name not in self.active, name))
-        for start in range(0, len(names), _BATCH):
-            batch = names[start : start + _BATCH]
+        for batch in _batches(names):
             errors: dict[str, Exception]
             try:
                 errors = dict(self._engine.set_ports([specs[name] for name in batch]))
@@ -182,9 +207,7 @@ class Ports:
             _log.exception("the engine failed on ports %s", ", ".join(names))
 
     def _remove(self, names: Collection[str]) -> None:
-        ordered = sorted(names)
-        for start in range(0, len(ordered), _BATCH):
-            batch = ordered[start : start + _BATCH]
+        for batch in _batches(sorted(names)):
             self._engine.remove_ports(batch)
             for name in batch:
                 del self.active[name], self.sources[name]

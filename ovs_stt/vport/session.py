@@ -214,10 +214,15 @@ class Session:
             self.client.forward(message)
         if early:
             self._await_switch(early)
+        if not new_rows:
+            # The switch can start on it while we look through all the ports.
+            self.client.flush()
         if changed:
             self._ask_if_changed()
             if idle and new_rows and self._awaited is not None:
-                self.client.corked = all(r.options and needs_carrier(r.options.spec) for r in new_rows.values())
+                self.client.corked = all(
+                    r.options and needs_carrier(r.options.spec) for r in new_rows.values()
+                )
             if "Interface" in tables:
                 self._show(view.refresh())
                 self._release_if_ready()

@@ -57,7 +57,9 @@ class View:
 
     def _error_to_report(self, uuid: str, engine_stalled: bool) -> str | None:
         row = self.configuration.interfaces[uuid]
-        if engine_stalled and (self._disguises[uuid] is _WITHHELD or uuid in self.early_rows):
+        if engine_stalled and (
+            self._disguises[uuid] is _WITHHELD or uuid in self.early_rows or row.name in self.answer.prepared
+        ):
             return f"{row.name}: the STT engine is not answering; see the log of `ovs-stt run`"
         return self._error(row)
 
@@ -78,6 +80,8 @@ class View:
             shown = disguise(spec)
             if (routed or not isinstance(spec.attachment, GeneveCarrier)) and not self._is_taken(shown):
                 return shown
+        if row.name in self.answer.prepared:
+            return SYSTEM if row.type == STT else _WITHHELD
         # A row that is no longer STT waits too, until the engine has let go of the name.
         return _WITHHELD if row.type == STT or source else None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 import select
 import threading
@@ -38,7 +39,7 @@ class Worker:
         self._engine = engine
         self._firewall = Firewall()
         self._helper = Helper(rundir)
-        self._ports = Ports(engine, self._firewall, self._note_progress)
+        self._ports = Ports(engine, self._firewall, self._note_progress, self._on_prepared)
         ports = self._ports
         self.answer = Answer(0, Plan(dict(ports.active), dict(ports.sources), {}, dict(ports.device_indexes)))
         self._egress = EgressStatus(engine)
@@ -84,6 +85,10 @@ class Worker:
 
     def _note_progress(self) -> None:
         self.progress_time = time.monotonic()
+
+    def _on_prepared(self, names: frozenset[str]) -> None:
+        self.answer = dataclasses.replace(self.answer, prepared=names)
+        self._on_answer()
 
     def _on_engine_news(self) -> None:
         if not self._engine_has_news:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import fcntl
 import functools
 import os
 import socket
@@ -16,7 +17,7 @@ from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
 from pyroute2.netlink.rtnl import RTM_DELLINK, RTM_GETLINK, RTM_NEWLINK
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOOPBACK, IFF_LOWER_UP, IFF_NOARP, IFF_UP, ifinfmsg
 
-from ovs_stt.engine.host.netlink import Netlink, Raw, for_device, message, nested, split_attributes
+from ovs_stt.engine.host.netlink import Netlink, Raw, find_attributes, for_device, message, nested
 
 MAX_MTU: Final = 65535
 _ARPHRD_ETHER: Final = 1
@@ -24,7 +25,11 @@ _ARPHRD_ETHER: Final = 1
 # decoding them all would take longer than making the device.
 _LINK_HEADER: Final = struct.Struct("=2xHiI4x")
 _IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_LINKINFO, _IFLA_LINK_NETNSID = 1, 3, 4, 5, 18, 37
+_WANTED: Final = {_IFLA_ADDRESS, _IFLA_IFNAME, _IFLA_MTU, _IFLA_LINK, _IFLA_LINKINFO, _IFLA_LINK_NETNSID}
 _IFLA_INFO_KIND: Final = 1
+# From linux/sockios.h and linux/if.h.
+_SIOCGIFINDEX: Final = 0x8933
+_NAME_AND_INDEX: Final = struct.Struct("=16si20x")
 # Devices are put in this group to be removed together: one by one, each takes tens of milliseconds.
 _DOOMED_GROUP: Final = 0x53545400
 # These keep room for the longest names in a cached request. No device can be called so.
@@ -58,8 +63,8 @@ class Link(NamedTuple):
     @classmethod
     def parse(cls, raw: Raw) -> Link:
         hardware, ifindex, flags = raw.peek(_LINK_HEADER)
-        found = raw.attributes(_LINK_HEADER.size)
-        kind = split_attributes(found.get(_IFLA_LINKINFO, b"")).get(_IFLA_INFO_KIND)
+        found = raw.attributes(_LINK_HEADER.size, _WANTED)
+        kind = find_attributes(found.get(_IFLA_LINKINFO, b""), [_IFLA_INFO_KIND]).get(_IFLA_INFO_KIND)
         mtu, peer, namespace = (
             int.from_bytes(found[number], sys.byteorder, signed=True) if number in found else None
             for number in (_IFLA_MTU, _IFLA_LINK, _IFLA_LINK_NETNSID)
@@ -155,6 +160,11 @@ def remove(netlink: Netlink, ifindexes: Collection[int]) -> None:
         except OSError as error:
             if error.errno != errno.ENODEV:
                 raise
+
+
+def index_of_existing(netlink: Netlink, name: str) -> int:
+    reply = fcntl.ioctl(netlink, _SIOCGIFINDEX, _NAME_AND_INDEX.pack(name.encode(), 0))
+    return int(_NAME_AND_INDEX.unpack(reply)[1])
 
 
 def index_of(name: str) -> int | None:

@@ -10,7 +10,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
 from pyroute2.netlink import NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, nlmsg
@@ -37,8 +37,8 @@ class Raw(NamedTuple):
     def peek(self, fields: struct.Struct) -> tuple[Any, ...]:
         return fields.unpack_from(self.data, _HEADER.size)
 
-    def attributes(self, fields_size: int) -> dict[int, bytes]:
-        return split_attributes(self.data[_HEADER.size + fields_size :])
+    def attributes(self, fields_size: int, wanted: Container[int]) -> dict[int, bytes]:
+        return find_attributes(self.data, wanted, _HEADER.size + fields_size)
 
     def decode(self, message_class: type[nlmsg]) -> Any:
         message = message_class(self.data)
@@ -46,17 +46,20 @@ class Raw(NamedTuple):
         return message
 
 
-def split_attributes(data: bytes) -> dict[int, bytes]:
+def find_attributes(data: bytes, wanted: Container[int], offset: int = 0) -> dict[int, bytes]:
     attributes = {}
-    offset = 0
-    while offset < len(data):
-        length, number = _ATTRIBUTE.unpack_from(data, offset)
-        attributes[number & _ATTRIBUTE_NUMBER_MASK] = data[offset + _ATTRIBUTE.size : offset + length]
+    end, unpack = len(data), _ATTRIBUTE.unpack_from
+    while offset < end:
+        length, number = unpack(data, offset)
+        if (number := number & _ATTRIBUTE_NUMBER_MASK) in wanted:
+            attributes[number] = data[offset + _ATTRIBUTE.size : offset + length]
         offset += (length + 3) & ~3
     return attributes
 
 
-def message(message_class: type[nlmsg], attributes: Iterable[tuple[str, Any]] = (), /, **fields: Any) -> bytes:
+def message(
+    message_class: type[nlmsg], attributes: Iterable[tuple[str, Any]] = (), /, **fields: Any
+) -> bytes:
     """All but the header. Encoding takes longer than most requests, so those of every port are cached."""
     result = message_class()
     result.update(fields)
@@ -94,6 +97,10 @@ class Netlink:
 
     def dump(self, kind: int, body: bytes) -> list[Raw]:
         return self._exchange(kind, body, NLM_F_DUMP)
+
+    def fileno(self) -> int:
+        """It serves for the devices' ioctls too, which saves opening a socket for each."""
+        return self._socket.fileno()
 
     def close(self) -> None:
         self._socket.close()

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import enum
 import fcntl
 import functools
-import socket
 import struct
 from typing import Final
+
+from ovs_stt.engine.host.netlink import Netlink
 
 # From linux/ethtool.h and linux/sockios.h.
 _SIOCETHTOOL: Final = 0x8946
@@ -33,17 +35,17 @@ class Offloads(enum.Enum):
         return self is Offloads.ALL
 
 
-def _ethtool(device: str, command: bytes, room: int = 0) -> bytes:
+def _ethtool(netlink: Netlink, device: str, command: bytes, room: int = 0) -> bytes:
     data = ctypes.create_string_buffer(command, len(command) + room)
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), ctypes.addressof(data)))
+    fcntl.ioctl(netlink, _SIOCETHTOOL, struct.pack("16sP16x", device.encode(), ctypes.addressof(data)))
     return data.raw
 
 
 @functools.cache
 def _feature_names() -> list[str]:
     request = struct.pack("=III", _GET_STRINGS, _FEATURE_NAMES, 0)
-    reply = _ethtool("lo", request, _MAX_FEATURES * _NAME_SIZE)
+    with contextlib.closing(Netlink()) as netlink:
+        reply = _ethtool(netlink, "lo", request, _MAX_FEATURES * _NAME_SIZE)
     (count,) = struct.unpack_from("=8xI", reply)
     names = struct.unpack_from(f"{_NAME_SIZE}s" * count, reply, len(request))
     return [name.rstrip(b"\0").decode() for name in names]
@@ -62,6 +64,6 @@ def _request(offloads: Offloads) -> bytes:
     return struct.pack(f"=II{len(words)}I", _SET_FEATURES, len(shifts), *words)
 
 
-def set_offloads(device: str, offloads: Offloads) -> None:
+def set_offloads(netlink: Netlink, device: str, offloads: Offloads) -> None:
     """The kernel ignores the features that the device cannot change."""
-    _ethtool(device, _request(offloads))
+    _ethtool(netlink, device, _request(offloads))
