@@ -21,7 +21,7 @@ _OBJECT: Final = Path(__file__).with_name("bpf") / "engine.o"
 _KERNEL_BTF: Final = Path("/sys/kernel/btf/vmlinux")
 _OLDEST_KERNEL: Final = (6, 1)
 # Scratch space, whose layout may change freely from one release to the next.
-_NOT_HANDED_OVER: Final = {"stt_work", "stt_options"}
+_NOT_HANDED_OVER: Final = {"stt_work", "stt_options", "stt_veths"}
 _CACHED_BY_PROGRAMS: Final = ("stt_entrances", "stt_matches", "stt_paths", "stt_senders")
 
 

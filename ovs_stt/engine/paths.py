@@ -130,6 +130,8 @@ class Paths:
     def _install(self, key: PathKey) -> Path:
         path = self.resolve(key)
         if path != self.known.get(key):
+            if path.route and self._host.links[path.route.ifindex].kind == "veth":
+                self._datapath["stt_veths"].put(layout.INDEX.pack(path.route.ifindex), b"\1")
             self._table.put(key.pack(), path.pack())
             self.known[key] = path
         return path

@@ -61,6 +61,8 @@ struct offload {
 	/* With CHECKSUM_PARTIAL: where summing starts in the packet, and the field's place from there. */
 	__u32 start;
 	__u32 field;
+	/* With CHECKSUM_PARTIAL too: the free bytes in front of the packet. */
+	__u32 headroom;
 };
 
 /* From Linux 6.2 on, this lets a program read the skb without a helper call for each field. */
@@ -87,7 +89,8 @@ INLINE void read_offload(struct __sk_buff *context, struct offload *offload)
 	if (offload->state != CHECKSUM_PARTIAL)
 		return;
 	place.both = direct ? direct->csum : BPF_CORE_READ(skb, csum);
-	offload->start = place.start - (direct ? direct->mac_header : BPF_CORE_READ(skb, mac_header));
+	offload->headroom = direct ? direct->mac_header : BPF_CORE_READ(skb, mac_header);
+	offload->start = place.start - offload->headroom;
 	offload->field = place.field;
 }
 

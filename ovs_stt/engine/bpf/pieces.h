@@ -46,16 +46,26 @@ GLOBAL int advance_headers(struct work *work, const struct piece *piece, __u32 l
 	return set_inner_length(work, STREAM_FRAME, work->inner.headers_end + length);
 }
 
+/* The piece's headers take the place of those in the skb. */
+INLINE int replace_headers(struct __sk_buff *skb, struct work *work, const struct piece *piece)
+{
+	__u32 ip_options = work->inner.l4 - ETH_HLEN - ip_length_of(work->inner.family);
+	__u32 headers = work->inner.headers_end, old_headers = skb->len - piece->length;
+
+	/* A first segment loses enough to take the old checksum offload with it. */
+	if (piece->skipped && skb->protocol == work->inner.family && !ip_options && !skb->vlan_present)
+		return adjust_behind_ip(skb, headers - old_headers) || store(skb, 0, work, STREAM_FRAME, headers);
+	return load(skb, old_headers, work, STREAM_FRAME + headers, BORROWED_PAYLOAD) ||
+	       swap_headers(skb, old_headers, headers, work->inner.family, ip_options) ||
+	       store(skb, 0, work, STREAM_FRAME, headers + BORROWED_PAYLOAD);
+}
+
 /* The payload stays where it is, and its checksum is left to whoever segments it. */
 INLINE int deliver_gso(struct __sk_buff *skb, struct work *work, const struct piece *piece)
 {
-	__u32 ip_options = work->inner.l4 - ETH_HLEN - ip_length_of(work->inner.family);
-	__u32 headers = work->inner.headers_end;
-
 	advance_headers(work, piece, piece->length);
-	if (swap_headers(skb, skb->len - piece->length, headers, work->inner.family, ip_options) ||
-	    (skb->gso_size > piece->mss && limit_gso_size(skb, piece->mss)) ||
-	    store(skb, 0, work, STREAM_FRAME, headers) || restore_tag(skb, &stream_head(work)->stt))
+	if (replace_headers(skb, work, piece) || (skb->gso_size > piece->mss && limit_gso_size(skb, piece->mss)) ||
+	    restore_tag(skb, &stream_head(work)->stt))
 		return drop_received(work->port.tunnel.slot, KERNEL_REFUSED);
 	vouch_for_checksum(skb, work);
 	return deliver(skb, work, false);

@@ -6,7 +6,7 @@
 #include "segment.h"
 
 /* Beyond the drop reasons, which are the other outcomes. */
-enum outcome { KEPT = DROP_SLOTS, DELIVER_PIECE, DELIVER_FRAME, PASS_TO_DAEMON, COLLECTED };
+enum outcome { KEPT = DROP_SLOTS, DELIVER_PIECE, DELIVER_FRAME, DELIVER_IN_PLACE, PASS_TO_DAEMON, COLLECTED };
 
 INLINE struct frame_head *stream_head(struct work *work)
 {

@@ -92,6 +92,30 @@ INLINE int deliver_frame(struct __sk_buff *skb, struct work *work)
 	return deliver_buffer(skb, work, length, partial);
 }
 
+/* Whether the frame came in one segment and can go on as it lies there. Its start is in the buffer. */
+INLINE bool needs_no_change(struct __sk_buff *skb, struct work *work)
+{
+	const struct segment *segment = &work->segment;
+
+	return !(frame_header(work)->flags & STT_PARTIAL) && !segment->collected && !segment->congested &&
+	       !skb->gso_size && !skb->vlan_present && work->offload.state != CHECKSUM_COMPLETE &&
+	       segment->packet_start == ETH_HLEN && segment->payload_start + segment->length == skb->len &&
+	       segment->length >= STT_LEN + ETH_HLEN + ip_length_of(skb->protocol) &&
+	       *(__be16 *)(work->buffer + FRAME + MAC_PAIR_LEN) == skb->protocol;
+}
+
+/* Takes the outer headers off. The rest of the frame is neither read nor moved. */
+INLINE int deliver_in_place(struct __sk_buff *skb, struct work *work)
+{
+	work->tunnel.key = frame_header(work)->key;
+	if (!find_port(work))
+		return drop_stray(work);
+	if (adjust_head(skb, -(work->segment.payload_start + STT_LEN)) || store(skb, 0, work, FRAME, ETH_HLEN) ||
+	    restore_tag(skb, frame_header(work)))
+		return drop_received(work->port.tunnel.slot, KERNEL_REFUSED);
+	return deliver(skb, work, false);
+}
+
 /* The frame came in one segment, or has been collected. */
 INLINE int take_whole(struct __sk_buff *skb, struct work *work, enum mode mode)
 {
@@ -104,6 +128,8 @@ INLINE int take_whole(struct __sk_buff *skb, struct work *work, enum mode mode)
 	/* GRO may have merged more than one packet can be cut down to. */
 	if (mode == BY_DAEMON || (skb->gso_size && work->segment.length > MAX_BUFFERED))
 		return PASS_TO_DAEMON;
+	if (needs_no_change(skb, work))
+		return DELIVER_IN_PLACE;
 	return load_payload(skb, work, work->segment.length) ? KERNEL_REFUSED : DELIVER_FRAME;
 }
 
@@ -156,6 +182,8 @@ INLINE int take_segment(struct __sk_buff *skb, struct work *work)
 		return deliver_piece(skb, work);
 	case DELIVER_FRAME:
 		return deliver_frame(skb, work);
+	case DELIVER_IN_PLACE:
+		return deliver_in_place(skb, work);
 	case KEPT:
 		return TC_ACT_STOLEN;
 	case PASS_TO_DAEMON:

@@ -96,6 +96,24 @@ GLOBAL int recycle(struct __sk_buff *skb, struct work *work, __u32 family, __u32
 	return 0;
 }
 
+/* A packet shorter than this cannot be pulled past the start of its checksum. */
+INLINE __u32 shortest_to_pull(struct __sk_buff *skb, const struct offload *offload)
+{
+	return ETH_HLEN + ip_length_of(skb->protocol) + offload->start + 1;
+}
+
+/* As `recycle`, for an offloaded packet that stays of its family and grows at the front. That spares a
+ * reallocation, and unless the packet had to be padded its payload stays in place.
+ */
+INLINE int grow_in_front(struct __sk_buff *skb, struct work *work, __u32 length)
+{
+	__u32 shortest = shortest_to_pull(skb, &work->offload);
+
+	work->offload.state = CHECKSUM_NONE;
+	return (skb->len < shortest && bpf_skb_change_tail(skb, shortest, 0)) ||
+	       adjust_head(skb, -(work->offload.start + 1)) || adjust_head(skb, length - skb->len);
+}
+
 INLINE long adjust_behind_ip(struct __sk_buff *skb, __s32 change)
 {
 	return bpf_skb_adjust_room(skb, change, BPF_ADJ_ROOM_NET, BPF_F_ADJ_ROOM_FIXED_GSO);
@@ -103,7 +121,8 @@ INLINE long adjust_behind_ip(struct __sk_buff *skb, __s32 change)
 
 /* Gives a TCP GSO packet room for other headers: Ethernet, IP of `family` with `ip_options` bytes of
  * options, and the rest of `new_length`. The kernel's next GSO step points the checksum offload at
- * the new TCP header. Only the first few bytes of the payload are touched.
+ * the new TCP header. The first BORROWED_PAYLOAD bytes of the payload are spoilt, for the caller to
+ * store again with the headers.
  *
  * Recent kernels drop a GSO packet whose transport header offset does not point at a TCP header. That
  * offset moves with the front of the packet only while it lies within the IP header, hence the one
@@ -114,20 +133,15 @@ GLOBAL int swap_headers(struct __sk_buff *skb, __u32 old_length, __u32 new_lengt
 {
 	__u32 old_front = ETH_HLEN + ip_length_of(skb->protocol);
 	__u32 new_front = ETH_HLEN + ip_length_of(family) + ip_options;
-	/* The last of these takes the place of that byte, and so moves away with the front. */
-	__u8 borrowed[BORROWED_PAYLOAD];
-	__u32 removed = sizeof(borrowed) - 1;
+	/* The last borrowed byte takes the place of that one, and so moves away with the front. */
+	__u32 removed = BORROWED_PAYLOAD - 1;
 
 	if ((skb->vlan_present && bpf_skb_vlan_pop(skb)) ||
-	    bpf_skb_load_bytes(skb, old_length, borrowed, sizeof(borrowed)))
-		return -1;
-	if (adjust_behind_ip(skb, old_front - old_length - removed) || adjust_head(skb, -1) ||
+	    adjust_behind_ip(skb, old_front - old_length - removed) || adjust_head(skb, -1) ||
 	    adjust_behind_ip(skb, new_length + removed - new_front) || adjust_head(skb, 1 + ip_options))
 		return -1;
 	/* This switches between TCPv4 and TCPv6 GSO, and adds or removes the headers' difference. */
-	if (skb->protocol != family && bpf_skb_change_proto(skb, family, 0))
-		return -1;
-	return bpf_skb_store_bytes(skb, new_length, borrowed, sizeof(borrowed), 0);
+	return skb->protocol != family && bpf_skb_change_proto(skb, family, 0);
 }
 
 /* Growing the headers without FIXED_GSO takes as much off the segment size. */

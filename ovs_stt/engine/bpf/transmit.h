@@ -11,6 +11,8 @@
 /* Keeps a segment within what the skb helpers handle, however large the link's MTU. */
 #define MAX_SEGMENT_PAYLOAD 9216
 #define MAX_SEGMENTS 160
+/* What a device wants free in front of its link header. */
+#define LINK_HEADROOM 16
 
 INLINE __u32 segment_room(const struct work *work)
 {
@@ -76,6 +78,26 @@ INLINE int forward_clone(struct __sk_buff *skb)
 	return redirect_to_next_hop(skb->cb[4], &next_hop);
 }
 
+/* The veths that lead to peers. The daemon adds them, and never needs to take one out. */
+struct {
+	__uint(type, BPF_MAP_TYPE_LRU_HASH);
+	__uint(max_entries, 1024);
+	__type(key, __u32);
+	__type(value, __u8);
+} stt_veths SEC(".maps");
+
+/* When the kernel cuts a frame that came from a packet socket or a TAP, only the last segment keeps the
+ * socket. Behind a veth, GRO sees that, and lets it pass the others. A clone has no socket at all.
+ */
+INLINE bool last_segment_would_overtake(struct __sk_buff *skb, const struct work *work)
+{
+	const struct bpf_sock *socket = skb->sk;
+	__u32 ifindex = work->path.ifindex;
+
+	return socket && socket->family != AF_INET && socket->family != AF_INET6 &&
+	       bpf_map_lookup_elem(&stt_veths, &ifindex);
+}
+
 /* Sends a TCP GSO frame as one TSO packet. Only its headers are in the buffer. */
 GLOBAL int transmit_tso(struct __sk_buff *skb, struct work *work)
 {
@@ -98,13 +120,36 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct work *work)
 	size = MIN(mss, segment_room(work));
 	if (swap_headers(skb, inner_headers, outer_headers + STT_LEN + inner_headers, outer_family(work), 0) ||
 	    (size < mss && limit_gso_size(skb, size)) ||
-	    store_behind_headers(skb, work, outer_headers, PAYLOAD, STT_LEN + inner_headers))
+	    store_behind_headers(skb, work, outer_headers, PAYLOAD, STT_LEN + inner_headers + BORROWED_PAYLOAD))
 		return drop_sent(work->tunnel.slot, KERNEL_REFUSED);
 	segments = (work->segment.length + size - 1) / size;
 	work->next_ip_id += segments;
 	count(TX_SEGMENTS, segments);
 	count(TX_TSO_FRAMES, 1);
+	if (last_segment_would_overtake(skb, work)) {
+		send_clone(skb, work);
+		return TC_ACT_STOLEN;
+	}
 	return redirect_to_next_hop(work->path.ifindex, &work->path.next_hop);
+}
+
+/* Whether the skb holds just the frame, which makes one segment, and has room for it as TCP's have. */
+INLINE bool fits_in_front(struct __sk_buff *skb, const struct work *work, __u32 headers)
+{
+	return work->offload.state == CHECKSUM_PARTIAL && work->inner.protocol == IPPROTO_TCP &&
+	       work->offload.headroom >= headers + STT_LEN + LINK_HEADROOM && !skb->vlan_present &&
+	       skb->protocol == outer_family(work) && work->segment.length == work->segment.frame_length &&
+	       STT_LEN + skb->len == work->segment.length;
+}
+
+INLINE int wrap_in_place(struct __sk_buff *skb, struct work *work, __u32 headers)
+{
+	__u32 length = work->segment.length;
+	__u32 changed = skb->len < shortest_to_pull(skb, &work->offload) ? length :
+									   STT_LEN + work->inner.headers_end;
+
+	return grow_in_front(skb, work, headers + length) ||
+	       store_behind_headers(skb, work, headers, PAYLOAD, changed);
 }
 
 /* Makes the skb the frame's next segment. */
@@ -122,6 +167,8 @@ INLINE int build_segment(struct __sk_buff *skb, struct work *work)
 	work->segment.offset += length;
 	work->next_ip_id++;
 	count(TX_SEGMENTS, 1);
+	if (fits_in_front(skb, work, headers))
+		return wrap_in_place(skb, work, headers);
 	return recycle(skb, work, outer_family(work), headers + length) ||
 	       store_behind_headers(skb, work, headers, place, length);
 }
