@@ -43,10 +43,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     method = parser.add_argument_group("method").add_argument
     method(
-        "--seconds", type=_within(float, 0.05, 600), help="length of a round (default: 0.4; 2 with --peer)"
+        "--seconds", type=_within(float, 0.05, 600), help="length of a round (default: 0.2; 2 with --peer)"
     )
     method(
-        "--rounds", type=_within(int, 1, 1000), help="rounds for each contender (default: 7; 3 with --peer)"
+        "--rounds", type=_within(int, 1, 1000), help="rounds for each contender (default: 15; 3 with --peer)"
     )
     method("--congestion", metavar="NAME", help="TCP's congestion control (default: cubic)")
     method("--ports", type=_within(int, 1, 4000), help="size of the rows crowded and ports (default: 1000)")

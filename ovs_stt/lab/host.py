@@ -36,6 +36,12 @@ class Host(Namespace):
         """Run `ovs-stt ARGUMENTS` here."""
         return self.run(*STT_COMMAND, *arguments, check=check, timeout=timeout)
 
+    def receive_on(self, cpu: int | None) -> None:
+        """Have RPS hand what the underlay receives to one CPU, as a NIC's interrupt would, or to none."""
+        # The kernel takes the mask in words of 32 bits.
+        mask = "0" if cpu is None else f"{1 << cpu % 32:x}" + ",0" * (cpu // 32)
+        self.run("tee", f"/sys/class/net/{self.underlay}/queues/rx-0/rps_cpus", input=mask)
+
     def add_tenant(
         self, port: str, *addresses: str, bridge: str | None = "br0", mac: str | None = None, mtu: int = 1500
     ) -> "Tenant":

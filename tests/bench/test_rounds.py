@@ -9,6 +9,7 @@ from ovs_stt.errors import SttError
 from ovs_stt.lab.bench import rows
 from ovs_stt.lab.bench.end import Route
 from ovs_stt.lab.bench.progress import Progress
+from ovs_stt.lab.bench.results import Result, Series
 from ovs_stt.lab.bench.rounds import Contender, compare
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.traffic import Sample, Traffic
@@ -52,11 +53,33 @@ def test_contenders_alternate_and_each_goes_first_once():
 
 
 def test_calibration_picks_the_best_variant_and_is_not_counted():
-    traffic = Scripted({"slow": [5, 6], "broken": [None], "fast": [1, 99, 7, 8]})
-    (series,) = run([contender("VXLAN", "slow", "broken", "fast")], traffic, rounds=2)
+    # The machine is three times as fast in the second round of trials, and stalls once in the third.
+    traffic = Scripted({"slow": [4, 12, 4], "broken": [None], "fast": [6, 18, 1, 7, 8, 9]})
+    (series,) = run([contender("VXLAN", "slow", "broken", "fast")], traffic, rounds=3)
     assert series.settings == "fast"
-    assert series.calibration == {"slow": 6, "broken": 0, "fast": 99}
-    assert series.samples == [7, 8]
+    assert series.calibration == {"slow": 4, "broken": 0, "fast": 6}
+    assert series.samples == [7, 8, 9]
+
+
+@pytest.mark.parametrize(("with_rps", "settings", "cpu"), [(9, "s, RPS", 5), (1, "s", None)])
+def test_a_contender_gets_rps_only_if_that_is_faster(with_rps, settings, cpu):
+    class Host(Traffic):
+        cpu = None
+
+        def receive_on(self, cpu):
+            self.cpu = cpu
+
+        def measure(self, route, settings):
+            return Sample(3 if self.cpu is None else with_rps)
+
+    host = Host()
+    (series,) = run([Contender("STT", {"s": lambda _: Route(None, None, "", hosts={host: 5})})], host, 2)
+    assert (series.settings, host.cpu, series.samples) == (settings, cpu, [max(with_rps, 3)] * 2)
+
+
+def test_a_ratio_compares_within_each_round():
+    result = Result("", "", "", [Series("a", [9, 18, 10]), Series("b", [10, 20, 20])])
+    assert result.ratio("a", "b") == 0.9
 
 
 def test_a_contender_with_no_working_variant_is_an_error():

@@ -68,6 +68,7 @@ def route_between(sender: Namespace, receiver: Namespace, lab: Lab, address: str
         plain_address=lab.hosts[-1].address,
         stt_hosts=[End(host) for host in lab.hosts if host.daemon.running],
         namespaces=(sender, receiver),
+        hosts=dict(zip(lab.hosts, cpus(), strict=True)) if len(lab.hosts) > 1 else {},
     )
 
 

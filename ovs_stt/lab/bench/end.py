@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
-from ovs_stt.lab import STT_COMMAND, Namespace, Process
+from ovs_stt.lab import STT_COMMAND, Host, Namespace, Process
 from ovs_stt.lab.bench import machine
 from ovs_stt.lab.namespace import Argument
 from ovs_stt.lab.waiting import PATIENCE
@@ -133,6 +133,16 @@ class Route:
     bytes_per_second: float = 0.0
     # The lab's namespaces at the two ends. A real host's routes are not ours to change.
     namespaces: tuple[Namespace, ...] = ()
+    # The lab's hosts, where a link joins two, each with the CPU of its end.
+    hosts: dict[Host, int] = field(default_factory=dict)
+    rps: bool = False
+
+    def steer(self, rps: bool) -> None:
+        """With RPS each host receives on its own CPU. Without, a veth receives on the CPU that sent."""
+        if rps != self.rps:
+            for host, cpu in self.hosts.items():
+                host.receive_on(cpu if rps else None)
+            self.rps = rps
 
     def use_congestion_control(self, name: str) -> None:
         """Set it on the routes, so that it holds from a connection's start.

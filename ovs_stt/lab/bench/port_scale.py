@@ -12,9 +12,9 @@ from pathlib import Path
 from ovs_stt.errors import SttError
 from ovs_stt.lab import Host, Lab
 from ovs_stt.lab.bench import machine
+from ovs_stt.lab.bench.calibration import in_turn
 from ovs_stt.lab.bench.progress import Progress
 from ovs_stt.lab.bench.results import Result, Series, Target
-from ovs_stt.lab.bench.rounds import in_turn
 from ovs_stt.lab.bench.settings import Settings
 
 DIRECT, RELAYED, FIXED = "system, no relay", "system, relay", "stt, relay"

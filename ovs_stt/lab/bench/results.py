@@ -82,9 +82,11 @@ class Result:
         return next((series for series in self.series if series.contender == contender), None)
 
     def ratio(self, contender: str, reference: str) -> float | None:
-        """One contender's median over another's."""
+        """The median of the rounds' ratios. The machine's speed drifts, but little within a round."""
         ours, theirs = self.of(contender), self.of(reference)
-        return divide(ours.median, theirs.median) if ours and theirs else None
+        rounds = zip(ours.samples, theirs.samples, strict=False) if ours and theirs else ()
+        ratios = [value / other for value, other in rounds if other]
+        return statistics.median(ratios) if ratios else None
 
 
 def divide(value: float, reference: float) -> float | None:

@@ -36,6 +36,7 @@ class Sample:
 class Traffic:
     unit: ClassVar[str]
     cpu_unit: ClassVar[str] = ""
+    is_bound_by_cpu: ClassVar[bool] = True
 
     def pace(self, settings: Settings) -> Settings:
         """The length and the number of rounds that suit this traffic."""
@@ -47,9 +48,7 @@ class Traffic:
 
 def _longer(settings: Settings) -> Settings:
     """For TCP that must go through many cycles of its window, and now and then waits out a timeout."""
-    return replace(
-        settings, seconds=math.ceil(settings.seconds * 5), rounds=math.ceil(settings.rounds * 2 / 3)
-    )
+    return replace(settings, seconds=math.ceil(settings.seconds * 10), rounds=math.ceil(settings.rounds / 2))
 
 
 def _finer(settings: Settings) -> Settings:
@@ -101,6 +100,7 @@ class Share(Traffic):
     """One TCP stream along the route and a plain one beside it: the first one's share of both."""
 
     unit = "%"
+    is_bound_by_cpu = False
 
     def pace(self, settings: Settings) -> Settings:
         return _longer(settings)
@@ -171,6 +171,7 @@ class Flood(Datagrams):
     """The same, measured as the share of the datagrams that arrives."""
 
     unit = "%"
+    is_bound_by_cpu = False
 
     def pace(self, settings: Settings) -> Settings:
         return replace(settings, rounds=min(settings.rounds, 3))
