@@ -15,6 +15,7 @@ STT: Final = "stt"
 _NATIVE_TUNNELS: Final = frozenset(
     {"geneve", "vxlan", "gre", "ip6gre", "erspan", "ip6erspan", "gtpu", "lisp", "bareudp", "srv6"}
 )
+_SYSTEM_TYPES: Final = frozenset({"", "system", "afxdp", "afxdp-nonpmd"})
 _COLUMNS: Final = {
     "Open_vSwitch": {"other_config"},
     "Bridge": {"name", "datapath_type", "ports"},
@@ -120,7 +121,12 @@ class Configuration:
             self._tso_in_force,
             self.tunnel_ports,
             frozenset(
-                UserspaceBridge(uuid, self._bridges[uuid].name, frozenset(row.name for row in rows))
+                UserspaceBridge(
+                    uuid,
+                    self._bridges[uuid].name,
+                    frozenset(row.name for row in rows),
+                    frozenset(row.name for row in rows if row.type in _SYSTEM_TYPES),
+                )
                 for uuid, rows in userspace.items()
             ),
             frozenset(row.name for rows in userspace.values() for row in rows if row.type in _NATIVE_TUNNELS),

@@ -33,6 +33,8 @@ class UserspaceBridge:
     uuid: str
     name: str
     interfaces: frozenset[str]
+    # Those that are devices of someone else's, such as a tenant's veth.
+    system_ports: frozenset[str]
 
 
 @dataclass(frozen=True)
