@@ -272,14 +272,14 @@ def test_the_switch(make_lab):
     assert "switch_down" in doctor(a)
 
 
-def test_an_address_on_a_tenants_port_exposes_a_userspace_carrier(make_lab):
+def test_a_bridge_that_depends_on_guard_flows_for_a_link_local_address(make_lab):
     a = make_lab().hosts[0]
     a.switch.start()
     a.switch.add_bridge("br0")
     a.add_tenant("red0")
     a.switch.add_stt_port("br0", "stt0")
     assert "carrier_exposed" not in doctor(a)
-    a.sysctl({"net/ipv6/conf/red0/disable_ipv6": 0})
+    a.ip("link set br0 up")
     apply_fix(a, wait_until(lambda: doctor(a).get("carrier_exposed"), "the finding"))
     assert "carrier_exposed" not in doctor(a)
 

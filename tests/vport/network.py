@@ -32,6 +32,11 @@ def devices(host):
         return {name for _, name in socket.if_nameindex()}
 
 
+def blocked_ports(host):
+    ruleset = json.loads(host.run("nft", "--json", "list", "ruleset").stdout)["nftables"]
+    return [port for item in ruleset for port in item.get("set", {}).get("elem", [])]
+
+
 def port_commands(name, bridge="br0", type="stt", **options):
     settings = [f'options:{option}="{value}"' for option, value in options.items()]
     return ["--", "add-port", bridge, name, "--", "set", "interface", name, f"type={type}", *settings]

@@ -1,7 +1,6 @@
 """A carrier's Geneve packets stay inside the host, and nobody else's get in. Real tunnels work beside it."""
 
 import contextlib
-import json
 import socket
 import struct
 
@@ -12,6 +11,7 @@ from tests.support import Capture, exchange_tcp, ping, wait_until
 from tests.vport.network import (
     Network,
     await_switch,
+    blocked_ports,
     column,
     devices,
     is_udp,
@@ -26,11 +26,6 @@ from tests.vport.network import (
     set_options,
     stt_frames,
 )
-
-
-def blocked_ports(host):
-    ruleset = json.loads(host.run("nft", "--json", "list", "ruleset").stdout)["nftables"]
-    return [port for item in ruleset for port in item.get("set", {}).get("elem", [])]
 
 
 def send_geneve(sender, address, port, frame):
@@ -185,18 +180,18 @@ def test_an_underlay_bridge_lets_no_geneve_in(userspace):
         assert_closed_to_geneve(a, b, port)
 
         def guards():
-            """One for each of the host's two addresses and of the helper bridge's two."""
+            """One for each of the host's two addresses, its link-local one, and the helper bridge's two."""
             return a.switch.ofctl("-OOpenFlow13", "dump-flows", "br-phy").count(f"tp_dst={port} actions=drop")
 
         a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
-        wait_until(lambda: guards() == 4, "the guard flows")
+        wait_until(lambda: guards() == 5, "the guard flows")
         assert a.switch.ofctl("dump-flows", "br0").count("actions=") == 2
         # Without them the same packets do get in.
         a.daemon.stop()
         a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
         received_by(a.red, lambda: send_geneve(b, a.address, port, probe_frame("forged")), "forged")
         a.daemon.start()
-        wait_until(lambda: guards() == 4, "the guard flows")
+        wait_until(lambda: guards() == 5, "the guard flows")
         a.switch.vsctl("del-port", "stt0")
         assert guards() == 0
 

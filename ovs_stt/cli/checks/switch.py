@@ -106,22 +106,20 @@ def _check_mtus(bridge: str, interfaces: list[Row], links: Mapping[str, Link]) -
 
 
 def _check_carrier_exposure(tables: Mapping[str, list[Row]], links: Mapping[str, Link]) -> Iterator[Finding]:
-    """OVS unwraps tunnel packets that are output to a port with an address. Bridges that have a global
-    one get guard flows; a link-local one, which every new veth has, is better removed."""
-    exposed = [
-        link.name
-        for bridge, interfaces in _bridges(tables)
-        if bridge["datapath_type"] == "netdev"
-        for link in (links.get(interface["name"]) for interface in interfaces)
-        if link and link.has_link_local and not link.addresses
-    ]
+    """An address on a port makes its bridge depend on guard flows. A link-local one is seldom worth that."""
+    exposed: list[str] = []
+    for bridge, interfaces in _bridges(tables):
+        devices = [links[row["name"]] for row in interfaces if row["name"] in links]
+        if bridge["datapath_type"] == "netdev" and not any(link.addresses for link in devices):
+            exposed += (link.name for link in devices if link.has_link_local)
     if exposed:
         settings = " ".join(shlex.quote(f"net/ipv6/conf/{name}/disable_ipv6=1") for name in sorted(exposed))
         yield Finding(
-            Level.WARNING,
+            Level.NOTE,
             "carrier_exposed",
-            f"The host has link-local addresses on the switch ports {', '.join(sorted(exposed))}. On the "
-            "userspace datapath, that lets a tenant send into a flow port with a key of its choice.",
+            f"The host has link-local addresses on the switch ports {', '.join(sorted(exposed))}, so "
+            "only guard flows keep tenants from sending into a flow port. Deleting those opens a gap until "
+            "the daemon has put them back.",
             f"sysctl -w {settings}",
         )
 

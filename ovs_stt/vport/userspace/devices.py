@@ -38,8 +38,13 @@ _RTN_UNICAST: Final = 1
 class HostAddress:
     address: Address
     device: str
-    # None on a device without an Ethernet header, such as the loopback.
-    mac: str | None
+    # None on a device without an Ethernet header, such as the loopback, and for an automatic address.
+    mac: str | None = None
+
+
+def is_automatic(address: Address) -> bool:
+    """Linux gives every veth such an address, and it cannot be a tunnel's end."""
+    return address.version == 6 and address.is_link_local
 
 
 def carrier(udp_port: int) -> GeneveCarrier:
@@ -118,19 +123,18 @@ def remove() -> list[str]:
 
 
 def host_addresses() -> frozenset[HostAddress]:
-    """Those that can be a tunnel's end. Link-local ones are left out: every veth has one."""
+    """All at which the switch unwraps tunnel packets, but for the helper bridge's."""
     found = set()
     with _netlink("list the host's addresses") as netlink:
         for message in list(netlink.get_addr()):
             address = ip_address(message.get_attr("IFA_LOCAL") or message.get_attr("IFA_ADDRESS"))
-            if (
-                address.is_loopback
-                or address == BRIDGE_IPV4
-                or (address.version == 6 and address.is_link_local)
-            ):
+            if address.is_loopback or address in (BRIDGE_IPV4, BRIDGE_IPV6):
                 continue
             # The device may be gone already; its event is on the way.
-            with contextlib.suppress(NetlinkError):
+            with contextlib.suppress(NetlinkError, OSError):
+                if is_automatic(address):
+                    found.add(HostAddress(address, socket.if_indextoname(message["index"])))
+                    continue
                 (link,) = netlink.get_links(message["index"])
                 mac = link.get_attr("IFLA_ADDRESS") if link["ifi_type"] == _ARPHRD_ETHER else None
                 found.add(HostAddress(address, link.get_attr("IFLA_IFNAME"), mac))

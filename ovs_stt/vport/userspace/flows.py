@@ -9,7 +9,7 @@ from typing import Final
 from ovs_stt.engine.spec import Address
 from ovs_stt.vport.disguise import HELPER_OFPORT
 from ovs_stt.vport.userspace import openflow as of
-from ovs_stt.vport.userspace.devices import BRIDGE_IPV4, BRIDGE_IPV6, HostAddress
+from ovs_stt.vport.userspace.devices import BRIDGE_IPV4, BRIDGE_IPV6, HostAddress, is_automatic
 
 _ARP: Final = 0x0806
 _HIGHEST: Final = 0xFFFF
@@ -44,13 +44,13 @@ def guard_flows(
 ) -> frozenset[of.Flow]:
     """The block on the carriers' UDP ports, for a bridge on which the host has an address.
 
-    Such a bridge reads the network ahead of nftables, and would unwrap a stranger's Geneve packet. It is
-    also where an unmarked carrier's packet would go if a route of the user's beat ours.
+    Such a bridge would unwrap a tenant's or a stranger's Geneve packet for any address of the host, ahead
+    of nftables. It is also where an unmarked carrier's packet would go if a route of the user's beat ours.
     """
     if not any(host.device in interfaces for host in addresses):
         return frozenset()
-    own = {host.address for host in addresses}
-    reachable: set[Address] = {*own, BRIDGE_IPV4, BRIDGE_IPV6}
+    reachable: set[Address] = {*(host.address for host in addresses), BRIDGE_IPV4, BRIDGE_IPV6}
+    own = {host.address for host in addresses if not is_automatic(host.address)}
     ends = ((of.destination, reachable, udp_ports), (of.source, own, unmarked_ports))
     return frozenset(
         of.Flow(_HIGHEST, of.ip(address.version, IPPROTO_UDP) + end(address) + of.udp_destination(port))

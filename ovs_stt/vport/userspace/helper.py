@@ -1,4 +1,4 @@
-"""Keeps the switch's routes, neighbours and flows as the carriers need them."""
+"""Keeps the switch's routes, neighbours, flows and ports as the carriers need them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ovs_stt.errors import SttError
 from ovs_stt.vport.disguise import HELPER_BRIDGE, HELPER_BRIDGE_ID
 from ovs_stt.vport.host_events import HostEvents
 from ovs_stt.vport.plan import Request
-from ovs_stt.vport.userspace import devices, openflow
+from ovs_stt.vport.userspace import devices, openflow, silence
 from ovs_stt.vport.userspace.flows import guard_flows, helper_flows
 from ovs_stt.vport.userspace.routes import SwitchControl, wanted_routes
 
@@ -35,6 +35,8 @@ class Helper:
         self._events: HostEvents | None = None
         self._addresses: frozenset[devices.HostAddress] | None = None
         self._host_ipv6: frozenset[IPv6Network] | None = None
+        self._silent = silence.SilentPorts()
+        self._system_ports: Set[str] = frozenset()
         self._connection: int | None = None
         # By the UUID of the bridge.
         self._bridges: dict[str, _Programmed] = {}
@@ -64,22 +66,33 @@ class Helper:
             self.close()
             self._connection = request.connection
         self._events = self._events or HostEvents()
-        if self._addresses is None:
-            self._addresses = devices.host_addresses()
+        addresses = self._silence_ports(request)
         for uuid in self._bridges.keys() - {b.uuid for b in request.wanted.userspace_bridges}:
             if uuid != HELPER_BRIDGE_ID:
                 self._forget(uuid)
         for bridge in request.wanted.userspace_bridges:
-            flows = guard_flows(bridge.interfaces, self._addresses, udp_ports, unmarked)
+            flows = guard_flows(bridge.interfaces, addresses, udp_ports, unmarked)
             # A bridge that is still to be made gets its flows when the switch confirms.
             with contextlib.suppress(FileNotFoundError, ConnectionError):
                 self._program(bridge.uuid, bridge.name, flows)
         try:
-            self._program(HELPER_BRIDGE_ID, HELPER_BRIDGE, helper_flows(self._addresses))
+            self._program(HELPER_BRIDGE_ID, HELPER_BRIDGE, helper_flows(addresses))
         except (FileNotFoundError, ConnectionError):
             return False
         self._route(request.switch_pid, steering)
         return True
+
+    def _silence_ports(self, request: Request) -> frozenset[devices.HostAddress]:
+        """Returns the addresses that the host has then."""
+        ports = {name for bridge in request.wanted.userspace_bridges for name in bridge.system_ports}
+        if self._addresses is None or ports != self._system_ports:
+            addresses = devices.host_addresses()
+            if self._silent.silence(ports, addresses):
+                addresses = devices.host_addresses()
+            self._addresses, self._system_ports = addresses, ports
+        if request.applied:
+            self._silent.release()
+        return self._addresses
 
     def _socket(self, bridge: str) -> Path:
         return self._rundir / f"{bridge}.mgmt"
@@ -136,4 +149,6 @@ class Helper:
         for path in self._rundir.glob("*.mgmt"):
             with contextlib.suppress(OSError), contextlib.closing(openflow.Connection(path)) as connection:
                 connection.replace_flows(())
+        silence.restore()
+        self._silent = silence.SilentPorts()
         return devices.remove()
