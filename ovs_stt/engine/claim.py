@@ -24,7 +24,7 @@ def claim_namespace() -> socket.socket:
         if error.errno != errno.EADDRINUSE:
             claim.close()
             raise
-        if (pid := _root_holder()) is not None:
+        if (pid := holder()) is not None:
             claim.close()
             raise SttError(
                 f"another ovs-stt daemon (pid {pid}) is already running in this network namespace: "
@@ -36,7 +36,7 @@ def claim_namespace() -> socket.socket:
     return claim
 
 
-def _root_holder() -> int | None:
+def holder() -> int | None:
     """Anyone can bind an abstract address. Only root's claim counts, or any user could block the daemon."""
     with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK) as probe:
         if probe.connect_ex(_ADDRESS):

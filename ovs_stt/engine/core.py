@@ -159,6 +159,12 @@ class Engine:
                 strays=self._current_strays(),
             )
 
+    def has_strays(self) -> bool:
+        return bool(self._datapath["stt_strays"].keys())
+
+    def forget_stray(self, stray: Stray) -> None:
+        counters.forget_stray(self._datapath, stray)
+
     # What the slow path asks for.
 
     def learn_path(self, key: PathKey) -> None:
