@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 
+from ovs_stt.cli.client import call
 from ovs_stt.cli.main import main
 from ovs_stt.lab import STT_COMMAND
 from tests.cli.helpers import USER_PATH, add_tunnel, refusal, start_tunnel
@@ -72,6 +73,15 @@ def test_no_daemon(make_lab):
     assert "    fix: systemctl start ovs-stt" in result.stdout
 
 
+def test_a_daemon_whose_files_were_removed(tunnel):
+    a, _ = tunnel
+    (a.rundir / "stt.sock").unlink()
+    assert "were removed" in only("daemon_fault", a)["message"]
+    (a.rundir / "ovs-stt.pid").unlink()
+    assert f"(pid {a.daemon.pid})" in only("daemon_fault", a)["message"]
+    a.daemon.restart()
+
+
 def test_a_daemon_in_another_namespace(shared_tunnel):
     a, b = shared_tunnel
     result = b.run(*STT_COMMAND, "doctor", env={"OVS_RUNDIR": str(a.rundir)}, check=False)
@@ -82,6 +92,41 @@ def test_offloads_off(tunnel):
     a, _ = tunnel
     a.set_offloads("eth0", {"tx": False, "tso": False})
     apply_fix(a, only("offloads_off", a))
+
+
+def test_an_underlay_that_cannot_do_tso(tunnel):
+    a, _ = tunnel
+    # A tap device has only the offloads that its reader asks for.
+    a.ip("tuntap add tap0 mode tap")
+    a.add_addresses("tap0", "203.0.113.1/24")
+    finding = doctor(a, "203.0.113.2")["no_tso"]
+    a.ip("link delete tap0")
+    assert finding["message"].startswith("tap0 ")
+    assert (finding["level"], finding["fix"]) == ("note", None)
+
+
+def test_more_peers_than_are_probed(make_lab):
+    lab = make_lab()
+    a, b = lab.hosts
+    lab.each(lambda host: host.daemon.start())
+    peers = [f"192.0.2.{number}" for number in range(100, 117)]
+    b.add_addresses("eth0", *(f"{peer}/24" for peer in peers))
+    # Or its device would announce itself from an address that no port names.
+    b.sysctl({"net.ipv6.conf.default.disable_ipv6": 1})
+    call(b.rundir, "stt/link-add", "stt1", "remote", a.address, "key", "1")
+    for number, peer in enumerate(peers):
+        call(a.rundir, "stt/link-add", f"stt{number}", "remote", peer, "key", "1")
+    finding = only("not_probed", a)
+    assert "16 of 17 peers" in finding["message"]
+    apply_fix(a, finding, PEER=peers[-1])
+
+
+def test_a_probe_that_the_hosts_own_firewall_refuses(tunnel):
+    a, _ = tunnel
+    chain = "chain output { type filter hook output priority 0; tcp dport 7471 drop; }"
+    a.run("nft", "-f", "-", input=f"table inet filter {{ {chain}; }}\n")
+    ping(a, "198.51.100.2")
+    apply_fix(a, only("not_probed", a))
 
 
 def test_no_route(tunnel):

@@ -1,9 +1,14 @@
 """How long a key that matched no port is reported."""
 
+from contextlib import closing
 from ipaddress import ip_address
 
-from ovs_stt.cli.daemon.strays import RECENT_SECONDS, RecentStrays
+from ovs_stt.cli.daemon.strays import RECENT_SECONDS, SWEEP_SECONDS, RecentStrays
+from ovs_stt.engine import Engine
+from ovs_stt.engine.spec import Device, PortSpec
 from ovs_stt.engine.status import EngineStatus, Stray
+from tests.support import wait_until
+from tests.vport.network import probe_frame, send_stt
 
 
 def test_a_stray_goes_when_it_stops_and_returns_when_it_grows():
@@ -23,3 +28,25 @@ def test_a_stray_goes_when_it_stops_and_returns_when_it_grows():
     now += 1
     assert not reported(3)
     assert reported(4)
+
+
+def test_a_stray_that_nobody_asks_about_is_dropped_from_the_engine(make_lab):
+    a, b = make_lab().hosts
+    now = 0
+    recent = RecentStrays(clock=lambda: now)
+
+    def send():
+        send_stt(b, a.address, probe_frame("stray"), key=5)
+        wait_until(engine.has_strays, "the stray")
+
+    with a.entered(), closing(Engine.start([], [])) as engine:
+        assert not engine.set_ports([PortSpec("stt1", "link", Device("stt1"), ip_address(b.address))])
+        send()
+        while now < SWEEP_SECONDS + RECENT_SECONDS:
+            assert engine.has_strays()
+            now += recent.sweep(engine)
+        recent.sweep(engine)
+        # So the next daemon does not report it either.
+        assert not engine.has_strays()
+        send()
+        assert [stray.key for stray in recent.select(engine.status())] == [5]

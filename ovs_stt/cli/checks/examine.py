@@ -11,6 +11,7 @@ from ovs_stt.cli.checks.finding import Finding, Level, passed
 from ovs_stt.cli.checks.peers import check_peers, find_peers
 from ovs_stt.cli.checks.switch import check_switch
 from ovs_stt.cli.client import NoDaemonError, fetch_report
+from ovs_stt.engine import claim
 from ovs_stt.engine.spec import Address
 from ovs_stt.errors import SttError
 
@@ -19,12 +20,7 @@ def examine(rundir: Path, peer: Address | None) -> Iterator[Finding]:
     try:
         before = fetch_report(rundir)
     except NoDaemonError:
-        yield Finding(
-            Level.ERROR,
-            "no_daemon",
-            f"No daemon is running in {rundir}. If one uses another directory, set OVS_RUNDIR.",
-            "systemctl start ovs-stt  # or, without the unit: ovs-stt run",
-        )
+        yield _missing_daemon(rundir)
         return
     _require_daemons_namespace(before["pid"])
     for fault in before["faults"]:
@@ -41,6 +37,18 @@ def examine(rundir: Path, peer: Address | None) -> Iterator[Finding]:
     yield from check_peers(rundir, peers, links)
     # Last, so that the counters cover the time spent probing.
     yield from ports.check_drops(before, fetch_report(rundir), peer)
+
+
+def _missing_daemon(rundir: Path) -> Finding:
+    if (pid := claim.holder()) is None:
+        message = f"No daemon is running in {rundir}. If one uses another directory, set OVS_RUNDIR."
+        fix = "systemctl start ovs-stt  # or, without the unit: ovs-stt run"
+        return Finding(Level.ERROR, "no_daemon", message, fix)
+    message = (
+        f"A daemon is running (pid {pid}), but has no files in {rundir}. Either they were removed, or it "
+        "uses another directory: then set OVS_RUNDIR."
+    )
+    return Finding(Level.ERROR, "daemon_fault", message, "systemctl restart ovs-stt")
 
 
 def _require_daemons_namespace(pid: int) -> None:

@@ -25,6 +25,7 @@ from ovs_stt.cli.rundir import pidfile_path
 from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import Address
 from ovs_stt.vport import Adapter
+from ovs_stt.vport.listener import RELAY_SOCKET
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +65,21 @@ class Daemon:
 
             watchdog = systemd.Watchdog(self._find_faults)
             while not self._stopping:
-                server.turn(watchdog.feed())
+                pauses = (watchdog.feed(), self._sweep_strays())
+                server.turn(min(pause for pause in pauses if pause is not None))
             systemd.notify("STOPPING=1")
             log.info("exiting; any ports go on forwarding until `ovs-stt cleanup`")
 
     def _stop(self, *_: object) -> None:
         self._stopping = True
+
+    def _sweep_strays(self) -> float:
+        try:
+            return self._strays.sweep(self._engine)
+        except Exception:
+            # The switch depends on this process, so a fault in a chore must not end it.
+            log.exception("cannot look at the keys that match no port")
+            return 0.0
 
     def _report(self) -> dict[str, Any]:
         status = self._engine.status()
@@ -77,11 +87,12 @@ class Daemon:
         return build_report(status, self._adapter.status(), self._find_faults())
 
     def _find_faults(self) -> list[str]:
+        files = (pidfile_path(self._rundir), self._rundir / RELAY_SOCKET)
         checks = {
             "the engine's thread is stuck or has ended": self._engine.healthy(),
             "the relay's thread is stuck or has ended": self._adapter.healthy(),
             # Some units of Open vSwitch remove the directory when the database stops.
-            f"our files in {self._rundir} were removed": pidfile_path(self._rundir).exists(),
+            f"our files in {self._rundir} were removed": all(path.exists() for path in files),
         }
         return [fault for fault, passed in checks.items() if not passed]
 
