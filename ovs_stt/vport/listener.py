@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
+from ovs_stt.vport.folder_events import FolderEvents
 
 RELAY_SOCKET: Final = "stt.sock"
 DATABASE_SOCKET: Final = "db.sock"
@@ -82,6 +83,19 @@ class Listener:
         except SttError:
             self.socket.close()
             raise
+        self.changes = FolderEvents(rundir)
+        self._changed = False
+        self.follow()
+
+    def follow(self) -> None:
+        """Call when `changes` is readable.
+
+        A switch that is not root could never connect otherwise, if its database started after us.
+        """
+        self.changes.drain()
+        # Without a database, the permissions stay those of the last.
+        with contextlib.suppress(OSError):
+            self._changed |= self._database.exists() and self._copy_permissions()
 
     def _copy_permissions(self) -> bool:
         """Returns whether they had to change."""
@@ -109,8 +123,10 @@ class Listener:
 
     def admits(self, uid: int) -> bool:
         """Asked as the database is reached. A client let in by outdated permissions must try again."""
-        return not self._copy_permissions() or uid in (0, os.geteuid(), self._path.stat().st_uid)
+        changed, self._changed = self._copy_permissions() or self._changed, False
+        return not changed or uid in (0, os.geteuid(), self._path.stat().st_uid)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)
         self.socket.close()
+        self.changes.close()

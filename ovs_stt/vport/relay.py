@@ -98,12 +98,16 @@ class Relay:
                     self._serve_guarded(client, ready, news)
                 if self._listener.socket.fileno() in ready:
                     self._accept()
+                if self._listener.changes.descriptor in ready:
+                    self._listener.follow()
             self._busy_since = None
 
     def _wait(self) -> dict[int, int]:
         poller = select.poll()
         poller.register(self._wakeup, select.POLLIN)
         poller.register(self._listener.socket, select.POLLIN)
+        if self._listener.changes.descriptor is not None:
+            poller.register(self._listener.changes.descriptor, select.POLLIN)
         deadlines = []
         for client in self._clients:
             session = client.session

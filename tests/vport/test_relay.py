@@ -136,8 +136,7 @@ def test_the_socket_is_no_more_open_than_the_database(host):
     assert permissions("stt.sock") == permissions("db.sock")
     os.chown(host.rundir / "db.sock", NOBODY, NOBODY)
     os.chmod(host.rundir / "db.sock", 0o600)
-    with relay_client(host):
-        wait_until(lambda: permissions("stt.sock") == (NOBODY, NOBODY, 0o600), "the new permissions")
+    wait_until(lambda: permissions("stt.sock") == (NOBODY, NOBODY, 0o600), "the new permissions")
 
 
 def test_without_a_database_the_socket_is_private(tmp_path, make_lab):
