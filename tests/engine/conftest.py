@@ -1,6 +1,7 @@
 import pytest
 
-from tests.engine.pair import link, report, start_daemons
+from tests.engine.pair import link, start_daemons
+from tests.support import report
 
 
 @pytest.fixture(scope="module")

@@ -3,8 +3,7 @@
 from collections import Counter
 from contextlib import contextmanager
 
-from ovs_stt.cli.client import fetch_report
-from tests.support import exchange_all, ping
+from tests.support import exchange_all, ping, report
 
 KEY = 0x1122334455667788
 DEVICE = "stt1"
@@ -41,10 +40,6 @@ def connect(lab, remotes=None, *options):
 
 def exchange(near, far):
     exchange_all(near, NEAR, far, FAR)
-
-
-def report(host):
-    return fetch_report(host.rundir)
 
 
 def path_of(host):

@@ -7,7 +7,7 @@ import pytest
 
 from ovs_stt.protocol import TunnelInfo, encode
 from tests.engine.pair import DEVICE, FAR, KEY, NEAR, connect, give_addresses, link, start_daemons, totals
-from tests.support import Capture, can_ping, ping, wait_until
+from tests.support import Capture, can_ping, mac_of, ping, wait_until
 
 MARKED_FRAME = b"\xff" * 6 + b"\2\0\0\0\0\1\x88\xb6" + b"must not be delivered".ljust(50)
 
@@ -17,10 +17,6 @@ def send_segment(namespace, device, to_mac, source, destination, key=KEY):
     (segment,) = encode(MARKED_FRAME, tunnel, frame_id=1)
     with namespace.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as raw:
         raw.sendto(segment.pack(), (device, 0x0800, 0, 0, bytes.fromhex(to_mac.replace(":", ""))))
-
-
-def mac_of(namespace, device):
-    return namespace.ip_json(f"link show dev {device}")[0]["address"]
 
 
 def policy(verb, host, peer, direction, selector=""):

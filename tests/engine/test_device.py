@@ -18,11 +18,10 @@ from tests.engine.pair import (
     exchange,
     give_addresses,
     link,
-    report,
     start_daemons,
     totals,
 )
-from tests.support import PATIENCE, Capture, can_ping, exchange_tcp, exchange_udp, ping, wait_until
+from tests.support import PATIENCE, Capture, can_ping, exchange_tcp, exchange_udp, ping, report, wait_until
 
 UDP_SEGMENT = 103
 SO_RCVBUFFORCE = 33

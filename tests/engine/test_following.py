@@ -14,11 +14,10 @@ from tests.engine.pair import (
     give_addresses,
     link,
     path_of,
-    report,
     start_daemons,
     totals,
 )
-from tests.support import Capture, can_ping, exchange_tcp, exchange_udp, ping, wait_until
+from tests.support import Capture, can_ping, exchange_tcp, exchange_udp, ping, report, wait_until
 
 ENDS = "203.0.113.1", "203.0.113.2"
 

@@ -9,8 +9,8 @@ import pytest
 
 from ovs_stt.engine import layout, plumbing
 from ovs_stt.engine.host.view import HostView
-from tests.engine.pair import DEVICE, FAR, KEY, connect, link, report, start_daemons
-from tests.support import exchange_tcp, ping, stack_counters
+from tests.engine.pair import DEVICE, FAR, KEY, connect, link, start_daemons
+from tests.support import exchange_tcp, ping, report, stack_counters
 
 
 @pytest.fixture

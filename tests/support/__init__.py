@@ -5,6 +5,7 @@ import pytest
 pytest.register_assert_rewrite("tests.guest.tunnel", "tests.support.traffic")
 
 from tests.support.capture import Capture, read_fields  # noqa: E402
+from tests.support.hosts import mac_of, report  # noqa: E402
 from tests.support.nics import emulated_nics  # noqa: E402
 from tests.support.patience import IN_GUEST, PATIENCE, wait_until  # noqa: E402
 from tests.support.traffic import (  # noqa: E402
@@ -25,8 +26,10 @@ __all__ = [
     "exchange_all",
     "exchange_tcp",
     "exchange_udp",
+    "mac_of",
     "ping",
     "read_fields",
+    "report",
     "stack_counters",
     "wait_until",
 ]

@@ -6,7 +6,6 @@ import socket
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from ovs_stt.cli.client import fetch_report
 from ovs_stt.protocol import FrameHeader, Segment, TunnelInfo, encode
 from tests.support import IN_GUEST, Capture, wait_until
 
@@ -17,10 +16,6 @@ TENANTS = ("red", "blue")
 BROADCAST = b"\xff" * 6
 # An EtherType for local experiments: no stack answers it.
 PROBE_HEADER = BROADCAST + bytes.fromhex("020000000099 88b5")
-
-
-def report(host):
-    return fetch_report(host.rundir)
 
 
 def column(host, name, column):

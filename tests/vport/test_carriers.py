@@ -7,7 +7,7 @@ import struct
 import pytest
 
 from ovs_stt.errors import SttError
-from tests.support import Capture, exchange_tcp, ping, wait_until
+from tests.support import Capture, exchange_tcp, mac_of, ping, wait_until
 from tests.vport.network import (
     Network,
     await_switch,
@@ -103,7 +103,7 @@ def test_a_tenant_cannot_inject_stt(network, options):
     with Capture(a.blue, "eth0") as near, Capture(b.blue, "eth0") as far, Capture(b.red, "eth0") as passed:
         for host, peer in ((a, b), (b, a)):
             names = devices(host) & {"eth0", "red", "stt0"}
-            for mac in (host.ip_json(f"link show {name}")[0]["address"] for name in names):
+            for mac in (mac_of(host, name) for name in names):
                 route = f"{host.address} dev eth0"
                 a.red.ip(f"route replace {route}", f"neighbour replace {route} lladdr {mac}")
                 send_stt(a.red, host.address, probe_frame("injected"), source=peer.address, key=9)
@@ -125,7 +125,7 @@ def reachable_by_native_tunnels(network, hosts):
             other.ip("neighbour flush all")
 
     for host in moved:
-        mac = host.ip_json("link show eth0")[0]["address"]
+        mac = mac_of(host, "eth0")
         host.switch.add_bridge("br-phy", f"other_config:hwaddr={mac}")
         host.switch.add_port("br-phy", "eth0")
         # The switch reads a copy of each packet; the original must not reach the host's stack as well.

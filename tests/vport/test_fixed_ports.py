@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ovs_stt.errors import SttError
-from tests.support import Capture, can_ping, exchange_all, ping, stack_counters, wait_until
+from tests.support import Capture, can_ping, exchange_all, mac_of, ping, report, stack_counters, wait_until
 from tests.vport.network import (
     WIDE_KEY,
     column,
@@ -15,7 +15,6 @@ from tests.vport.network import (
     probe_frame,
     probe_from,
     received_by,
-    report,
     send_frame,
     send_stt,
     set_flows,
@@ -70,7 +69,7 @@ def test_only_the_peer_with_the_key_is_heard(network):
 def test_tenant_frames_do_not_reach_the_host(network):
     a, b, _ = network.hosts
     network.connect(a, b)
-    mac = a.ip_json("link show stt0")[0]["address"]
+    mac = mac_of(a, "stt0")
     b.red.ip(f"route add {a.address} dev eth0", f"neighbour add {a.address} lladdr {mac} dev eth0")
     echoes = stack_counters(a)["IcmpInEchos"]
     try:

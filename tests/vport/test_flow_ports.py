@@ -3,7 +3,7 @@
 import pytest
 
 from ovs_stt.errors import SttError
-from tests.support import Capture, can_ping, exchange_all, exchange_tcp, ping, wait_until
+from tests.support import Capture, can_ping, exchange_all, exchange_tcp, ping, report, wait_until
 from tests.vport.network import (
     SECOND_ADDRESS,
     WIDE_KEY,
@@ -14,7 +14,6 @@ from tests.vport.network import (
     probe_frame,
     probe_from,
     received_by,
-    report,
     send_frame,
     send_stt,
     sent_by,

@@ -3,7 +3,7 @@
 import pytest
 
 from ovs_stt.errors import SttError
-from tests.support import ping
+from tests.support import ping, report
 from tests.vport.network import (
     WIDE_KEY,
     column,
@@ -13,7 +13,6 @@ from tests.vport.network import (
     probe_frame,
     probe_from,
     received_by,
-    report,
     send_stt,
     set_flows,
     set_options,

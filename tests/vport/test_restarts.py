@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovs_stt.lab.process import run_command
-from tests.support import exchange_tcp, ping, wait_until
+from tests.support import exchange_tcp, ping, report, wait_until
 from tests.vport.network import (
     Network,
     await_switch,
@@ -17,7 +17,6 @@ from tests.vport.network import (
     devices,
     join,
     port_commands,
-    report,
     set_flows,
     set_options,
 )

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ping, wait_until
-from tests.vport.network import Network, devices, join, port_commands, report, set_flows
+from tests.support import ping, report, wait_until
+from tests.vport.network import Network, devices, join, port_commands, set_flows
 
 MEMORY_LIMIT_KB = 100 << 10
 

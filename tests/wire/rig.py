@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ovs_stt.cli.client import fetch_report
 from ovs_stt.protocol import Offload, Reassembler, Segment, checksum
 from tests.protocol.packets import KEY, TUNNEL4, TUNNEL6, frame_header, patched, raw_frame, split
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, mac_of, wait_until
 from tests.wire.packet_socket import Arrival, PacketSocket
 from tests.wire.tcp_stream import finished_frames
 
@@ -75,10 +75,6 @@ def on_cpu(cpu):
         yield
     finally:
         os.sched_setaffinity(0, allowed)
-
-
-def mac_of(namespace):
-    return namespace.ip_json(f"link show dev {namespace.underlay}")[0]["address"]
 
 
 class Wire(PacketSocket):

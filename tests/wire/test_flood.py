@@ -6,9 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from ovs_stt.cli.client import fetch_report
 from tests.protocol.packets import KEY, UDP, Inner, flipped, frame_header, partial_frame, split
-from tests.support import exchange_tcp, exchange_udp, ping, wait_until
+from tests.support import exchange_tcp, exchange_udp, ping, report, wait_until
 from tests.wire.packet_socket import PacketSocket
 from tests.wire.rig import Wire, second_first
 from tests.wire.tcp_stream import finished_frames
@@ -80,7 +79,7 @@ def test_a_million_bad_segments_harm_no_one(make_lab):
     with ThreadPoolExecutor(1) as pool:
         flooding = pool.submit(flood)
         try:
-            wait_until(lambda: fetch_report(host.rundir)["drops"]["overlap"] > 1000, "the flood to set in")
+            wait_until(lambda: report(host)["drops"]["overlap"] > 1000, "the flood to set in")
             for number in range(3):
                 host.switch.add_stt_port(
                     "br0", f"port{number}", remote_ip=neighbour.address, key=100 + number
