@@ -12,6 +12,13 @@ link=$rundir/stt-switch.sock
 # follow one planted by the unprivileged user that owns this directory on some systems.
 ready=$rundir/stt-switch.ready
 
+# Fedora's ovsdb-server.service hands a directory that is there already to its user.
+make_rundir() {
+    [ ! -d "$rundir" ] || return 0
+    install -d -m 755 "$rundir"
+    restorecon "$rundir" 2>/dev/null || true
+}
+
 # The switch follows the link only when it connects, and has no command to connect again.
 move_switch() {
     [ ! -e "$rundir/ovs-vswitchd.pid" ] ||
@@ -38,6 +45,9 @@ exec 9<"$0"
 flock 9
 
 case ${1-} in
+daemon-starting)
+    make_rundir
+    ;;
 daemon-ready)
     ln -sfT stt.sock "$ready"
     use_relay
@@ -58,7 +68,7 @@ switch-starting)
     if [ -L "$ready" ]; then ln -sfT stt.sock "$link"; else fall_back; fi
     ;;
 *)
-    echo "usage: $0 daemon-ready | daemon-ended | switch-starting" >&2
+    echo "usage: $0 daemon-starting | daemon-ready | daemon-ended | switch-starting" >&2
     exit 2
     ;;
 esac
