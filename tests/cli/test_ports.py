@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ovs_stt.engine import DROP_REASONS
 from tests.cli.helpers import WIDE_KEY, add_tunnel, device_names, refusal
-from tests.support import PATIENCE, can_ping, exchange_tcp, ping, wait_until
+from tests.support import PATIENCE, can_ping, exchange_tcp, ping, report, wait_until
 
 TRANSFER = 1_000_000
 
@@ -128,6 +128,9 @@ def test_an_external_link_takes_peer_and_key_from_the_route(hosts):
     b.stt("link", "add", "stt2", "remote", a.address, "key", "9")
     a.add_addresses("flow0", "203.0.113.1/32")
     b.add_addresses("stt2", "203.0.113.2/24")
+    a.ip("route add 203.0.113.9 dev flow0")
+    assert not can_ping(a, "203.0.113.9", timeout=0.2)
+    assert report(a)["drops"]["no_destination"] > 0
     a.ip(f"route add 203.0.113.2 encap ip id 9 dst {b.address} dev flow0")
     ping(a, "203.0.113.2")
     assert "  peer: flow\n  key: flow\n" in a.stt("show", "flow0").stdout

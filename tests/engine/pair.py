@@ -1,8 +1,10 @@
 """Two hosts with an STT device each, and what their engines have counted."""
 
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
+from ovs_stt.engine import plumbing
+from ovs_stt.engine.host.view import HostView
 from tests.support import exchange_all, ping, report
 
 KEY = 0x1122334455667788
@@ -40,6 +42,14 @@ def connect(lab, remotes=None, *options):
 
 def exchange(near, far):
     exchange_all(near, NEAR, far, FAR)
+
+
+@contextmanager
+def tables_of(host):
+    with host.entered():
+        view = HostView()
+    with closing(view), plumbing.running_maps(view) as maps:
+        yield maps
 
 
 def path_of(host):

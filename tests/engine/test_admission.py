@@ -59,6 +59,15 @@ def test_a_tenant_that_forges_the_peers_address_is_not_heard(lab, destination):
     tenant.remove()
 
 
+def test_a_sender_that_no_port_names_is_counted_and_not_looked_up(lab):
+    a, b = lab.hosts
+    connect(lab)
+    before = totals(b)
+    send_segment(a, a.underlay, mac_of(b), "192.0.2.3", b.address)
+    wait_until(lambda: totals(b)["unknown_sender"] == before["unknown_sender"] + 1, "the refusal")
+    assert totals(b)["peer_lookups"] == before["peer_lookups"]
+
+
 def test_stt_inside_a_tunnel_is_not_unwrapped_again(lab):
     a, b = lab.hosts
     connect(lab)

@@ -55,6 +55,33 @@ def test_jumbo_frames_pass_whatever_the_underlay(lab, underlay_mtu, profile):
         exchange_udp(a, b, FAR[0], [8972])
 
 
+@pytest.mark.parametrize("merging", ["rx-gro-list", "rx-udp-gro-forwarding"])
+def test_what_gro_has_chained_together_is_forwarded_into_the_tunnel_intact(lab, merging):
+    a, b = lab.hosts
+    connect(lab)
+    tenant = a.add_tenant("vm0", "203.0.113.2/24", bridge=None)
+    a.add_addresses("vm0", "203.0.113.1/24")
+    tenant.set_offloads("eth0", {"tx": False})
+    a.set_offloads("vm0", {"gro": True, merging: True})
+    # A sender in Python is too slow for GRO to merge anything, unless GRO waits.
+    a.run("sh", "-c", "echo 2000000 > /sys/class/net/vm0/gro_flush_timeout")
+    a.sysctl({"net.ipv4.conf.vm0.forwarding": 1, f"net.ipv4.conf.{DEVICE}.forwarding": 1})
+    tenant.ip("route add default via 203.0.113.1")
+    b.ip(f"route add 203.0.113.0/24 via {NEAR[0]}")
+    ping(tenant, FAR[0])
+    datagrams = [os.urandom(1400) for _ in range(20)]
+    with Capture(a, "vm0", "greater 2000", "in") as merged:
+        exchange_tcp(tenant, b, FAR[0], 200_000)
+        with b.socket(type=socket.SOCK_DGRAM) as far, tenant.socket(type=socket.SOCK_DGRAM) as near:
+            far.settimeout(PATIENCE)
+            far.bind((FAR[0], 0))
+            near.setsockopt(socket.SOL_UDP, UDP_SEGMENT, 1400)
+            near.sendto(b"".join(datagrams), far.getsockname())
+            assert [far.recv(2000) for _ in datagrams] == datagrams
+    tenant.remove()
+    assert {frame[23] for frame in merged.frames()} == {socket.IPPROTO_TCP, socket.IPPROTO_UDP}
+
+
 def test_frames_of_the_largest_mtu_pass(make_lab):
     """In a lab of its own: these take the slow path, whose timeouts would be counted in the next test."""
     lab = start_daemons(make_lab(profile="tx-off"))

@@ -1,6 +1,5 @@
 """A new daemon takes over from the last, and `cleanup` removes what they left."""
 
-import contextlib
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -8,9 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ovs_stt.engine import layout, plumbing
-from ovs_stt.engine.host.view import HostView
-from tests.engine.pair import DEVICE, FAR, KEY, connect, link, start_daemons
-from tests.support import exchange_tcp, ping, report, stack_counters
+from tests.engine.pair import DEVICE, FAR, KEY, connect, link, start_daemons, tables_of
+from tests.support import Capture, exchange_tcp, ping, report, stack_counters, wait_until
+from tests.vport.network import probe_frame, send_frame, stt_frames
 
 
 @pytest.fixture
@@ -18,14 +17,6 @@ def lab(make_lab):
     lab = start_daemons(make_lab(profile="wire"))
     connect(lab)
     return lab
-
-
-@contextlib.contextmanager
-def tables_of(host):
-    with host.entered():
-        view = HostView()
-    with contextlib.closing(view), plumbing.running_maps(view) as maps:
-        yield maps
 
 
 def program_ids(host):
@@ -55,6 +46,22 @@ def test_nothing_is_lost_across_kill_and_restart(lab):
     assert b.ip_json(f"link show {DEVICE}")[0]["ifindex"] == ifindex
     assert len(program_ids(b)) == 2
     assert program_ids(b).isdisjoint(programs)
+
+
+def test_frame_ids_start_anywhere_after_a_cleanup(lab):
+    """Or new frames could join what the peer still holds of old ones."""
+    a, b = lab.hosts
+
+    def first_frame_id():
+        a.daemon.stop()
+        a.stt("cleanup")
+        a.daemon.start()
+        with Capture(a, a.underlay, direction="out") as wire:
+            link(a, "add", DEVICE, "remote", b.address, "key", KEY)
+            send_frame(a, probe_frame("first"), DEVICE)
+            return wait_until(lambda: stt_frames(wire), "a frame")[0].segment.frame_id
+
+    assert abs(first_frame_id() - first_frame_id()) > 1000
 
 
 def test_what_went_stale_meanwhile_is_removed(lab):

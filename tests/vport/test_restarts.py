@@ -167,6 +167,8 @@ def test_cleanup_removes_every_trace(make_lab, datapath, switch):
     (a,) = make_lab(hosts=1).hosts
     a.switch.start(datapath)
     a.switch.add_bridge()
+    a.ip("link add vm0 type veth peer name vm1")
+    a.switch.add_port("br0", "vm0")
     before = {name for name in devices(a) if not name.endswith("_sys")}
     a.switch.vsctl(*port_commands("stt0"), *port_commands("stt1", remote_ip="192.0.2.2"))
     a.daemon.kill()
@@ -175,6 +177,7 @@ def test_cleanup_removes_every_trace(make_lab, datapath, switch):
     assert "nftables" in a.stt("cleanup").stdout
     assert devices(a) == before
     assert a.run("nft", "list", "tables").stdout == ""
+    assert a.run("cat", "/proc/sys/net/ipv6/conf/vm0/disable_ipv6").stdout == "0\n"
     assert not list(a.rundir.glob("stt*.sock"))
     running = {str(service.pid) for service in (a.switch.database, a.switch.vswitchd) if service.running}
     wait_until(lambda: set(run_command(["ip", "netns", "pids", a.netns]).stdout.split()) == running)
