@@ -86,10 +86,8 @@ class Helper:
         """Returns the addresses that the host has then."""
         ports = {name for bridge in request.wanted.userspace_bridges for name in bridge.system_ports}
         if self._addresses is None or ports != self._system_ports:
-            addresses = devices.host_addresses()
-            if self._silent.silence(ports, addresses):
-                addresses = devices.host_addresses()
-            self._addresses, self._system_ports = addresses, ports
+            before = devices.host_addresses() if self._addresses is None else self._addresses
+            self._addresses, self._system_ports = self._silent.silence(ports, before), ports
         if request.applied:
             self._silent.release()
         return self._addresses

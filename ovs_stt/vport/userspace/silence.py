@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import socket
 from collections.abc import Set
 from pathlib import Path
 from typing import Final
@@ -45,26 +46,31 @@ class SilentPorts:
     def __init__(self) -> None:
         # Each device is dealt with once, so that an operator who turns IPv6 on again has the last word.
         self._seen: dict[str, int] = {}
-        # At first, ports may have left while no daemon ran.
-        self._some_left = True
+        # Devices that are no longer ports. None at first: any may have left while no daemon ran.
+        self._left: set[int] | None = None
 
-    def silence(self, ports: Set[str], addresses: Set[HostAddress]) -> bool:
-        """Returns whether the host may have lost an address."""
+    def silence(self, ports: Set[str], addresses: Set[HostAddress]) -> frozenset[HostAddress]:
+        """Returns the addresses that are left."""
         before, self._seen = self._seen, {name: index for name in ports if (index := links.index_of(name))}
-        self._some_left |= not before.keys() <= self._seen.keys()
+        if self._left is not None:
+            self._left = self._left.union(before.values()).difference(self._seen.values())
         # An uplink has the host's address, or lends its MAC to the bridge that has.
         uplinks = {bytes.fromhex(host.mac.replace(":", "")) for host in addresses if host.mac}
-        changed = False
+        silenced = set()
         with contextlib.closing(Netlink()) as netlink:
             for name, index in self._seen.items() - before.items():
                 link = links.current(netlink, index)
                 if link and link.mac not in uplinks and _change(name, _ON, _OFF):
                     _log.info("turned IPv6 off on %s, to keep its tenant out of the flow ports", name)
-                    changed = True
-        return changed
+                    silenced.add(name)
+        return frozenset(host for host in addresses if host.device not in silenced)
 
     def release(self) -> None:
         """Call only when the switch has let go of the ports that have left."""
-        if self._some_left:
+        if self._left is None:
             restore(but=self._seen.keys())
-            self._some_left = False
+        for index in self._left or ():
+            # The device may be gone.
+            with contextlib.suppress(OSError):
+                _change(socket.if_indextoname(index), _OFF, _ON)
+        self._left = set()
