@@ -7,7 +7,7 @@ import pytest
 
 from ovs_stt.protocol import TunnelInfo, encode
 from tests.engine.pair import DEVICE, FAR, KEY, NEAR, connect, give_addresses, link, start_daemons, totals
-from tests.support import Capture, can_ping, ping, wait_until
+from tests.support import Capture, can_ping, mac_of, ping, wait_until
 
 MARKED_FRAME = b"\xff" * 6 + b"\2\0\0\0\0\1\x88\xb6" + b"must not be delivered".ljust(50)
 
@@ -17,10 +17,6 @@ def send_segment(namespace, device, to_mac, source, destination, key=KEY):
     (segment,) = encode(MARKED_FRAME, tunnel, frame_id=1)
     with namespace.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as raw:
         raw.sendto(segment.pack(), (device, 0x0800, 0, 0, bytes.fromhex(to_mac.replace(":", ""))))
-
-
-def mac_of(namespace, device):
-    return namespace.ip_json(f"link show dev {device}")[0]["address"]
 
 
 def policy(verb, host, peer, direction, selector=""):
@@ -61,6 +57,15 @@ def test_a_tenant_that_forges_the_peers_address_is_not_heard(lab, destination):
         send_segment(a, a.underlay, mac_of(b, b.underlay), a.address, b.address)
         wait_until(lambda: delivered.frames() == [MARKED_FRAME], "the same segment from the peer itself")
     tenant.remove()
+
+
+def test_a_sender_that_no_port_names_is_counted_and_not_looked_up(lab):
+    a, b = lab.hosts
+    connect(lab)
+    before = totals(b)
+    send_segment(a, a.underlay, mac_of(b), "192.0.2.3", b.address)
+    wait_until(lambda: totals(b)["unknown_sender"] == before["unknown_sender"] + 1, "the refusal")
+    assert totals(b)["peer_lookups"] == before["peer_lookups"]
 
 
 def test_stt_inside_a_tunnel_is_not_unwrapped_again(lab):
