@@ -1,17 +1,19 @@
 """The generators count rightly: what they report is checked against the kernel's own counters."""
 
 import re
+import socket
 from contextlib import ExitStack
 
 import pytest
 
 from ovs_stt.errors import SttError
 from ovs_stt.lab.bench import switched
-from ovs_stt.lab.bench.contenders import Link, route_between
+from ovs_stt.lab.bench.contenders import Link, cpus, route_between
 from ovs_stt.lab.bench.port_scale import time_adding
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.traffic import Bulk, Datagrams, Flood, RequestResponse
 from tests.support import stack_counters
+from tests.wire.rig import on_cpu
 
 SHORT = Settings(seconds=0.2)
 
@@ -97,3 +99,19 @@ def test_a_port_that_the_switch_refuses_is_not_timed_as_ready(make_lab):
     assert time_adding(host, {"good": ["type=internal"]}) > 0
     with pytest.raises(SttError, match=r"did not take 1 of the ports; absent: .*No such device"):
         time_adding(host, {"fine": ["type=internal"], "absent": []})
+
+
+def test_with_rps_each_host_receives_on_the_cpu_of_its_end(make_route):
+    route, sender, receiver = make_route(Link())
+    sender_cpu, receiver_cpu = cpus()
+    with sender.socket(type=socket.SOCK_DGRAM) as near, receiver.socket(type=socket.SOCK_DGRAM) as far:
+        far.settimeout(5)
+        far.bind((receiver.address, 0))
+        near.connect(far.getsockname())
+        far.connect(near.getsockname())
+        for rps, expected in (True, receiver_cpu), (False, sender_cpu):
+            route.steer(rps)
+            with on_cpu(sender_cpu):
+                near.send(b"x")
+            far.recv(1)
+            assert far.getsockopt(socket.SOL_SOCKET, socket.SO_INCOMING_CPU) == expected

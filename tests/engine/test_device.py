@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from contextlib import closing
 
 import pytest
 
@@ -21,9 +22,22 @@ from tests.engine.pair import (
     start_daemons,
     totals,
 )
-from tests.support import PATIENCE, Capture, can_ping, exchange_tcp, exchange_udp, ping, report, wait_until
+from tests.protocol.packets import Inner
+from tests.support import (
+    PATIENCE,
+    Capture,
+    can_ping,
+    exchange_messages,
+    exchange_tcp,
+    exchange_udp,
+    ping,
+    report,
+    send_udp_trains,
+    wait_until,
+)
+from tests.support.traffic import UDP_SEGMENT
+from tests.wire.packet_socket import PacketSocket
 
-UDP_SEGMENT = 103
 SO_RCVBUFFORCE = 33
 
 
@@ -123,18 +137,43 @@ def test_udp_gso_arrives_as_its_datagrams_in_order(lab, family, size, profile):
     connect(lab)
     a, b = lab.hosts
     ping(a, FAR[family])
-    kind = (socket.AF_INET, socket.AF_INET6)[family], socket.SOCK_DGRAM
-    # Each train ends in a short datagram, which takes fewer segments than those before it.
-    trains = [os.urandom(20 * size + 100) for _ in range(5)]
-    expected = [train[start : start + size] for train in trains for start in range(0, len(train), size)]
-    with all_in_the_kernel(a, b), a.socket(*kind) as near, b.socket(*kind) as far:
-        far.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
-        far.settimeout(PATIENCE)
-        far.bind((FAR[family], 0))
-        near.setsockopt(socket.SOL_UDP, UDP_SEGMENT, size)
-        for train in trains:
-            near.sendto(train, far.getsockname())
-        assert [far.recv(65536) for _ in expected] == expected
+    with all_in_the_kernel(a, b):
+        send_udp_trains(a, b, FAR[family], size)
+
+
+@pytest.mark.parametrize("timestamps", [0, 1])
+@pytest.mark.parametrize("outer", ["address", "address6"])
+def test_small_tcp_packets_of_every_size(lab, outer, timestamps):
+    """TCP leaves room in front of its packets, which a packet socket does not, and the engine uses it."""
+    lab.set_profile("tx-off")
+    connect(lab, remotes(lab, outer))
+    a, b = lab.hosts
+    a.sysctl({"net.ipv4.tcp_timestamps": timestamps})
+    try:
+        with all_in_the_kernel(a, b):
+            for address in FAR:
+                exchange_messages(a, b, address)
+    finally:
+        a.sysctl({"net.ipv4.tcp_timestamps": 1})
+
+
+@pytest.mark.parametrize("profile", ["wire", "split"])
+def test_tso_frames_from_a_packet_socket_stay_in_order_behind_a_veth(lab, profile):
+    """As a userspace switch sends them. The kernel leaves such a socket on the last segment alone."""
+    lab.set_profile(profile)
+    connect(lab)
+    a, b = lab.hosts
+    b.ip(f"address flush dev {DEVICE}")
+    with closing(PacketSocket(a, DEVICE)) as near, closing(PacketSocket(b, DEVICE)) as far:
+        for size in 3000, 20_000, 65_000:
+            inner, delivered = Inner(os.urandom(size)), []
+            with all_in_the_kernel(a, b):
+                near.send(inner.unfinished(), inner.offload(1448))
+                while sum(map(len, delivered)) < size:
+                    frame = far.receive(PATIENCE).frame
+                    if frame[:12] == inner.finished()[:12]:
+                        delivered.append(frame[inner.l4_offset + 20 :])
+            assert b"".join(delivered) == inner.payload
 
 
 @pytest.mark.parametrize("size", [1200, 1472])

@@ -5,7 +5,7 @@ import platform
 import pytest
 
 from tests.guest.tunnel import DEVICE, INNER, KEY, SECOND, join_network
-from tests.support import exchange_tcp, ping
+from tests.support import exchange_messages, exchange_tcp, ping, send_udp_trains
 
 pytestmark = pytest.mark.guest
 
@@ -29,6 +29,17 @@ def test_bytes_arrive_unchanged(lab, make_tunnel, outer, profile):
     lab.set_profile(profile)
     growth = make_tunnel([getattr(host, outer) for host in lab.hosts]).exchange()
     assert growth["tx_tso_frames"] > 0
+
+
+@pytest.mark.parametrize("profile", ["wire", "tx-off"])
+def test_small_tcp_packets_and_udp_gso(lab, make_tunnel, profile):
+    lab.set_profile(profile)
+    make_tunnel()
+    a, b = lab.hosts
+    for _, address in INNER.values():
+        ping(a, address)
+        exchange_messages(a, b, address)
+        send_udp_trains(a, b, address, 1452)
 
 
 STACKS = {

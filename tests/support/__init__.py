@@ -11,9 +11,11 @@ from tests.support.patience import IN_GUEST, PATIENCE, wait_until  # noqa: E402
 from tests.support.traffic import (  # noqa: E402
     can_ping,
     exchange_all,
+    exchange_messages,
     exchange_tcp,
     exchange_udp,
     ping,
+    send_udp_trains,
     stack_counters,
 )
 
@@ -24,12 +26,14 @@ __all__ = [
     "can_ping",
     "emulated_nics",
     "exchange_all",
+    "exchange_messages",
     "exchange_tcp",
     "exchange_udp",
     "mac_of",
     "ping",
     "read_fields",
     "report",
+    "send_udp_trains",
     "stack_counters",
     "wait_until",
 ]

@@ -12,7 +12,11 @@ from tests.support.patience import IN_GUEST, PATIENCE
 # Empty, odd, around the largest that fits one STT segment, full size, and fragmented.
 UDP_SIZES = (0, 1, 101, 1372, 1373, 1400, 1401, 1452, 1472, 8000)
 TCP_SIZE = 300_001 if IN_GUEST else 2_000_001
+UDP_SEGMENT = 103
+# Around the shortest TCP packets that need no padding, and the longest that fit one STT segment.
+MESSAGE_SIZES = (*range(1, 42), 700, *range(1330, 1400, 2), 1448)
 
+_SO_RCVBUFFORCE = 33
 _ECHO = {socket.AF_INET: (socket.IPPROTO_ICMP, 8), socket.AF_INET6: (socket.IPPROTO_ICMPV6, 128)}
 _ECHO_HEADER = struct.Struct("!BBHHH")
 _CHECKSUM_ERRORS = (
@@ -96,6 +100,43 @@ def exchange_tcp(client, server, address, size=TCP_SIZE, timeout=PATIENCE):
                 sending.result()
             _assert_same(upload, uploaded.result(), f"TCP from {client.name} to {address}")
             _assert_same(download, downloaded.result(), f"TCP from {address} to {client.name}")
+
+
+def exchange_messages(client, server, address, sizes=MESSAGE_SIZES, timeout=PATIENCE):
+    """Echo random bytes of each size over TCP, each as a packet of its own. None may be damaged."""
+    errors_before = _checksum_errors(client, server)
+    with server.socket(_family(address)) as listener, client.socket(_family(address)) as near:
+        listener.bind((address, 0))
+        listener.listen()
+        near.settimeout(timeout)
+        near.connect(listener.getsockname())
+        with listener.accept()[0] as far:
+            far.settimeout(timeout)
+            for size in sizes:
+                for sender, receiver in (near, far), (far, near):
+                    message, received = os.urandom(size), b""
+                    sender.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+                    sender.sendall(message)
+                    while len(received) < size:
+                        received += receiver.recv(size)
+                    _assert_same(message, received, f"a TCP message of {size} bytes")
+    assert _checksum_errors(client, server) == errors_before
+
+
+def send_udp_trains(client, server, address, size, timeout=PATIENCE):
+    """With UDP GSO. The datagrams must arrive in order."""
+    # Each train ends in a short datagram, which takes fewer segments than those before it.
+    trains = [os.urandom(20 * size + 100) for _ in range(5)]
+    expected = [train[start : start + size] for train in trains for start in range(0, len(train), size)]
+    kind = _family(address), socket.SOCK_DGRAM
+    with client.socket(*kind) as near, server.socket(*kind) as far:
+        far.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 22)
+        far.settimeout(timeout)
+        far.bind((address, 0))
+        near.setsockopt(socket.SOL_UDP, UDP_SEGMENT, size)
+        for train in trains:
+            near.sendto(train, far.getsockname())
+        assert [far.recv(65536) for _ in expected] == expected
 
 
 def _pass_datagram(sender, receiver, destination, size, what, timeout):
