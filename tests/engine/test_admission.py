@@ -148,3 +148,13 @@ def test_a_taken_tcp_port_fails_the_new_device_alone(lab):
         link(host, "add", DEVICE, "remote", peer.address, "key", 1, "dstport", 7501)
         give_addresses(host, DEVICE, addresses)
     ping(a, FAR[0])
+
+
+def test_real_vxlan_to_a_carriers_udp_port_is_not_taken_for_stt(lab):
+    a, b = lab.hosts
+    link(b, "add", "flow0", "external")
+    udp_port = b.ip_json("-d link show flow0")[0]["linkinfo"]["info_data"]["port"]
+    before = totals(b)
+    with a.socket(type=socket.SOCK_DGRAM) as sender:
+        sender.sendto(bytes.fromhex("0800000000000900") + MARKED_FRAME, (b.address, udp_port))
+    wait_until(lambda: (totals(b) - before)["foreign_carrier_packet"], "the packet to be dropped")
