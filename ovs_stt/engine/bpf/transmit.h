@@ -5,9 +5,8 @@
 #include "inner.h"
 #include "outer.h"
 #include "reshape.h"
+#include "veth.h"
 
-#define AF_INET 2
-#define AF_INET6 10
 /* Keeps a segment within what the skb helpers handle, however large the link's MTU. */
 #define MAX_SEGMENT_PAYLOAD 9216
 #define MAX_SEGMENTS 160
@@ -76,26 +75,6 @@ INLINE int forward_clone(struct __sk_buff *skb)
 	union address next_hop = { .words = { skb->cb[0], skb->cb[1], skb->cb[2], skb->cb[3] } };
 
 	return redirect_to_next_hop(skb->cb[4], &next_hop);
-}
-
-/* The veths that lead to peers. The daemon adds them, and never needs to take one out. */
-struct {
-	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, 1024);
-	__type(key, __u32);
-	__type(value, __u8);
-} stt_veths SEC(".maps");
-
-/* When the kernel cuts a frame that came from a packet socket or a TAP, only the last segment keeps the
- * socket. Behind a veth, GRO sees that, and lets it pass the others. A clone has no socket at all.
- */
-INLINE bool last_segment_would_overtake(struct __sk_buff *skb, const struct work *work)
-{
-	const struct bpf_sock *socket = skb->sk;
-	__u32 ifindex = work->path.ifindex;
-
-	return socket && socket->family != AF_INET && socket->family != AF_INET6 &&
-	       bpf_map_lookup_elem(&stt_veths, &ifindex);
 }
 
 /* Sends a TCP GSO frame as one TSO packet. Only its headers are in the buffer. */
@@ -173,18 +152,6 @@ INLINE int build_segment(struct __sk_buff *skb, struct work *work)
 	       store_behind_headers(skb, work, headers, place, length);
 }
 
-/* Behind a veth, GRO keeps a datagram socket's packets apart from clones, which have no socket. It
- * can still hold the start of a split frame when the next frame passes, unless that is a clone too.
- */
-INLINE bool must_follow_as_clone(struct work *work)
-{
-	bool *was_split = &work->was_split[work->segment.source_port >> 8];
-	bool is_split = work->segment.frame_length > segment_room(work), follows = *was_split;
-
-	*was_split = is_split && work->inner.protocol != IPPROTO_TCP;
-	return follows && !is_split;
-}
-
 GLOBAL int send_next_segment(struct __sk_buff *skb, struct work *work, __u32 as_clone)
 {
 	bool is_last;
@@ -211,7 +178,7 @@ GLOBAL int transmit_copy(struct __sk_buff *skb, struct work *work, __u32 length)
 	if (!work)
 		return TC_ACT_SHOT;
 	begin_frame(skb, work, length);
-	as_clone = must_follow_as_clone(work);
+	as_clone = must_follow_as_clone(work, work->segment.frame_length > segment_room(work));
 	for (int segments = 0; segments < MAX_SEGMENTS; segments++) {
 		int verdict = send_next_segment(skb, work, as_clone);
 

@@ -23,6 +23,8 @@
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 
+#define AF_INET 2
+#define AF_INET6 10
 #define IPV4 bpf_htons(ETH_P_IP)
 #define IPV6 bpf_htons(ETH_P_IPV6)
 #define VLAN bpf_htons(ETH_P_8021Q)
