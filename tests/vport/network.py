@@ -6,7 +6,6 @@ import socket
 from dataclasses import dataclass
 from ipaddress import ip_address
 
-from ovs_stt.cli.client import fetch_report
 from ovs_stt.protocol import FrameHeader, Segment, TunnelInfo, encode
 from tests.support import IN_GUEST, Capture, wait_until
 
@@ -19,10 +18,6 @@ BROADCAST = b"\xff" * 6
 PROBE_HEADER = BROADCAST + bytes.fromhex("020000000099 88b5")
 
 
-def report(host):
-    return fetch_report(host.rundir)
-
-
 def column(host, name, column):
     return host.switch.vsctl("get", "interface", name, column)
 
@@ -30,6 +25,11 @@ def column(host, name, column):
 def devices(host):
     with host.entered():
         return {name for _, name in socket.if_nameindex()}
+
+
+def blocked_ports(host):
+    ruleset = json.loads(host.run("nft", "--json", "list", "ruleset").stdout)["nftables"]
+    return [port for item in ruleset for port in item.get("set", {}).get("elem", [])]
 
 
 def port_commands(name, bridge="br0", type="stt", **options):

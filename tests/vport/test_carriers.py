@@ -1,17 +1,17 @@
 """A carrier's Geneve packets stay inside the host, and nobody else's get in. Real tunnels work beside it."""
 
 import contextlib
-import json
 import socket
 import struct
 
 import pytest
 
 from ovs_stt.errors import SttError
-from tests.support import Capture, exchange_tcp, ping, wait_until
+from tests.support import Capture, exchange_tcp, mac_of, ping, wait_until
 from tests.vport.network import (
     Network,
     await_switch,
+    blocked_ports,
     column,
     devices,
     is_udp,
@@ -26,11 +26,6 @@ from tests.vport.network import (
     set_options,
     stt_frames,
 )
-
-
-def blocked_ports(host):
-    ruleset = json.loads(host.run("nft", "--json", "list", "ruleset").stdout)["nftables"]
-    return [port for item in ruleset for port in item.get("set", {}).get("elem", [])]
 
 
 def send_geneve(sender, address, port, frame):
@@ -108,7 +103,7 @@ def test_a_tenant_cannot_inject_stt(network, options):
     with Capture(a.blue, "eth0") as near, Capture(b.blue, "eth0") as far, Capture(b.red, "eth0") as passed:
         for host, peer in ((a, b), (b, a)):
             names = devices(host) & {"eth0", "red", "stt0"}
-            for mac in (host.ip_json(f"link show {name}")[0]["address"] for name in names):
+            for mac in (mac_of(host, name) for name in names):
                 route = f"{host.address} dev eth0"
                 a.red.ip(f"route replace {route}", f"neighbour replace {route} lladdr {mac}")
                 send_stt(a.red, host.address, probe_frame("injected"), source=peer.address, key=9)
@@ -130,7 +125,7 @@ def reachable_by_native_tunnels(network, hosts):
             other.ip("neighbour flush all")
 
     for host in moved:
-        mac = host.ip_json("link show eth0")[0]["address"]
+        mac = mac_of(host, "eth0")
         host.switch.add_bridge("br-phy", f"other_config:hwaddr={mac}")
         host.switch.add_port("br-phy", "eth0")
         # The switch reads a copy of each packet; the original must not reach the host's stack as well.
@@ -185,18 +180,18 @@ def test_an_underlay_bridge_lets_no_geneve_in(userspace):
         assert_closed_to_geneve(a, b, port)
 
         def guards():
-            """One for each of the host's two addresses and of the helper bridge's two."""
+            """One for each of the host's two addresses, its link-local one, and the helper bridge's two."""
             return a.switch.ofctl("-OOpenFlow13", "dump-flows", "br-phy").count(f"tp_dst={port} actions=drop")
 
         a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
-        wait_until(lambda: guards() == 4, "the guard flows")
+        wait_until(lambda: guards() == 5, "the guard flows")
         assert a.switch.ofctl("dump-flows", "br0").count("actions=") == 2
         # Without them the same packets do get in.
         a.daemon.stop()
         a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
         received_by(a.red, lambda: send_geneve(b, a.address, port, probe_frame("forged")), "forged")
         a.daemon.start()
-        wait_until(lambda: guards() == 4, "the guard flows")
+        wait_until(lambda: guards() == 5, "the guard flows")
         a.switch.vsctl("del-port", "stt0")
         assert guards() == 0
 

@@ -5,12 +5,13 @@
 #include "inner.h"
 #include "outer.h"
 #include "reshape.h"
+#include "veth.h"
 
-#define AF_INET 2
-#define AF_INET6 10
 /* Keeps a segment within what the skb helpers handle, however large the link's MTU. */
 #define MAX_SEGMENT_PAYLOAD 9216
 #define MAX_SEGMENTS 160
+/* What a device wants free in front of its link header. */
+#define LINK_HEADROOM 16
 
 INLINE __u32 segment_room(const struct work *work)
 {
@@ -98,13 +99,36 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct work *work)
 	size = MIN(mss, segment_room(work));
 	if (swap_headers(skb, inner_headers, outer_headers + STT_LEN + inner_headers, outer_family(work), 0) ||
 	    (size < mss && limit_gso_size(skb, size)) ||
-	    store_behind_headers(skb, work, outer_headers, PAYLOAD, STT_LEN + inner_headers))
+	    store_behind_headers(skb, work, outer_headers, PAYLOAD, STT_LEN + inner_headers + BORROWED_PAYLOAD))
 		return drop_sent(work->tunnel.slot, KERNEL_REFUSED);
 	segments = (work->segment.length + size - 1) / size;
 	work->next_ip_id += segments;
 	count(TX_SEGMENTS, segments);
 	count(TX_TSO_FRAMES, 1);
+	if (last_segment_would_overtake(skb, work)) {
+		send_clone(skb, work);
+		return TC_ACT_STOLEN;
+	}
 	return redirect_to_next_hop(work->path.ifindex, &work->path.next_hop);
+}
+
+/* Whether the skb holds just the frame, which makes one segment, and has room for it as TCP's have. */
+INLINE bool fits_in_front(struct __sk_buff *skb, const struct work *work, __u32 headers)
+{
+	return work->offload.state == CHECKSUM_PARTIAL && work->inner.protocol == IPPROTO_TCP &&
+	       work->offload.headroom >= headers + STT_LEN + LINK_HEADROOM && !skb->vlan_present &&
+	       skb->protocol == outer_family(work) && work->segment.length == work->segment.frame_length &&
+	       STT_LEN + skb->len == work->segment.length;
+}
+
+INLINE int wrap_in_place(struct __sk_buff *skb, struct work *work, __u32 headers)
+{
+	__u32 length = work->segment.length;
+	__u32 changed = skb->len < shortest_to_pull(skb, &work->offload) ? length :
+									   STT_LEN + work->inner.headers_end;
+
+	return grow_in_front(skb, work, headers + length) ||
+	       store_behind_headers(skb, work, headers, PAYLOAD, changed);
 }
 
 /* Makes the skb the frame's next segment. */
@@ -122,20 +146,10 @@ INLINE int build_segment(struct __sk_buff *skb, struct work *work)
 	work->segment.offset += length;
 	work->next_ip_id++;
 	count(TX_SEGMENTS, 1);
+	if (fits_in_front(skb, work, headers))
+		return wrap_in_place(skb, work, headers);
 	return recycle(skb, work, outer_family(work), headers + length) ||
 	       store_behind_headers(skb, work, headers, place, length);
-}
-
-/* Behind a veth, GRO keeps a datagram socket's packets apart from clones, which have no socket. It
- * can still hold the start of a split frame when the next frame passes, unless that is a clone too.
- */
-INLINE bool must_follow_as_clone(struct work *work)
-{
-	bool *was_split = &work->was_split[work->segment.source_port >> 8];
-	bool is_split = work->segment.frame_length > segment_room(work), follows = *was_split;
-
-	*was_split = is_split && work->inner.protocol != IPPROTO_TCP;
-	return follows && !is_split;
 }
 
 GLOBAL int send_next_segment(struct __sk_buff *skb, struct work *work, __u32 as_clone)
@@ -164,7 +178,7 @@ GLOBAL int transmit_copy(struct __sk_buff *skb, struct work *work, __u32 length)
 	if (!work)
 		return TC_ACT_SHOT;
 	begin_frame(skb, work, length);
-	as_clone = must_follow_as_clone(work);
+	as_clone = must_follow_as_clone(work, work->segment.frame_length > segment_room(work));
 	for (int segments = 0; segments < MAX_SEGMENTS; segments++) {
 		int verdict = send_next_segment(skb, work, as_clone);
 
