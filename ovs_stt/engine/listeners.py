@@ -9,11 +9,11 @@ import struct
 from collections import Counter
 from typing import Final
 
+from ovs_stt.engine.host.sockets import SO_ATTACH_FILTER
 from ovs_stt.engine.layout import FIRST
 from ovs_stt.engine.libbpf import Map
 from ovs_stt.errors import SttError
 
-_SO_ATTACH_FILTER: Final = 26
 # Classic BPF: "return 0".
 _DROP_ALL: Final = struct.pack("HBBI", 0x06, 0, 0, 0)
 
@@ -27,7 +27,7 @@ def _reserve(number: int) -> socket.socket:
             listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
         program = ctypes.create_string_buffer(_DROP_ALL)
         listener.setsockopt(
-            socket.SOL_SOCKET, _SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(program))
+            socket.SOL_SOCKET, SO_ATTACH_FILTER, struct.pack("HP", 1, ctypes.addressof(program))
         )
         listener.bind(("", number))
         listener.listen(0)

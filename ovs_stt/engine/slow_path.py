@@ -15,13 +15,12 @@ from ipaddress import ip_address
 from typing import Final, Protocol
 
 from ovs_stt.engine import layout
-from ovs_stt.engine.host.netlink import SO_RCVBUFFORCE
+from ovs_stt.engine.host.sockets import ETH_P_ALL, SO_RCVBUFFORCE
 from ovs_stt.engine.layout import NoteKind, PathKey, SenderKey
 from ovs_stt.engine.plumbing import SLOW_DEVICE
 from ovs_stt.engine.spec import Address
 from ovs_stt.protocol import DropReason, Reassembler, TunnelInfo
 
-_ETH_P_ALL: Final = 0x0003
 _SOL_PACKET: Final = 263
 _PACKET_STATISTICS: Final = 6
 # The kernel doubles this.
@@ -61,7 +60,7 @@ class SlowPath:
         self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _QUEUE_BYTES)
 
     def bind(self) -> None:
-        self._socket.bind((SLOW_DEVICE, _ETH_P_ALL))
+        self._socket.bind((SLOW_DEVICE, ETH_P_ALL))
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address
-from typing import Final
+from typing import Final, TypeAlias
 
-Address = IPv4Address | IPv6Address
+from ovs_stt import protocol
 
-DEFAULT_DST_PORT: Final = 7471
+Address: TypeAlias = protocol.Address
+
+DEFAULT_DST_PORT: Final = protocol.DEFAULT_PORT
 MAX_PORTS: Final = 4096
 LOOP_MARK: Final = 0x73747402
 

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
 import selectors
 import threading
 import time
 from collections.abc import Callable, Iterable
 from typing import Final, Protocol
+
+from ovs_stt.engine.wakeup import Wakeup
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,7 @@ class Worker:
         """`turn` gets the readable sources, and returns the monotonic time at which it is next due."""
         self._turn = turn
         self._stopping = False
-        self._bell = os.eventfd(0)
+        self._bell = Wakeup()
         self._selector = selectors.DefaultSelector()
         self._selector.register(self._bell, selectors.EVENT_READ)
         self._busy_since: float | None = None
@@ -38,7 +39,7 @@ class Worker:
         self._thread.start()
 
     def wake(self) -> None:
-        os.eventfd_write(self._bell, 1)
+        self._bell.set()
 
     def healthy(self) -> bool:
         since = self._busy_since
@@ -50,7 +51,7 @@ class Worker:
         if self._thread.is_alive():
             self._thread.join()
         self._selector.close()
-        os.close(self._bell)
+        self._bell.close()
 
     def _run(self) -> None:
         due: float | None = None
@@ -58,7 +59,7 @@ class Worker:
             events = self._selector.select(None if due is None else due - time.monotonic())
             ready: set[object] = {key.fileobj for key, _ in events}
             if self._bell in ready:
-                os.eventfd_read(self._bell)
+                self._bell.clear()
             if self._stopping:
                 return
             self._busy_since = time.monotonic()

@@ -10,10 +10,11 @@ from ovs_stt.protocol._frame import Frame
 from ovs_stt.protocol._header import FrameFlags, FrameHeader
 from ovs_stt.protocol._reassembly import Reassembler
 from ovs_stt.protocol._segment import Segment
-from ovs_stt.protocol._tunnel import DEFAULT_PORT, TunnelInfo
+from ovs_stt.protocol._tunnel import DEFAULT_PORT, Address, TunnelInfo
 
 __all__ = [
     "DEFAULT_PORT",
+    "Address",
     "Drop",
     "DropReason",
     "Frame",

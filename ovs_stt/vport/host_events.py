@@ -2,32 +2,16 @@
 
 from __future__ import annotations
 
-import errno
 import socket
 
-from pyroute2.netlink import rtnl
+from ovs_stt.engine.host.netlink import Group, Notifications
 
 
-class HostEvents:
+class HostEvents(Notifications):
     def __init__(self) -> None:
-        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        addresses = rtnl.RTMGRP_IPV4_IFADDR | rtnl.RTMGRP_IPV6_IFADDR
-        self._socket.bind((0, rtnl.RTMGRP_LINK | addresses | rtnl.RTMGRP_IPV6_ROUTE))
+        groups = Group.LINK, Group.IPV4_IFADDR, Group.IPV6_IFADDR, Group.IPV6_ROUTE
+        # A lost notification says as much as any other, so the queue can be short.
+        super().__init__(socket.NETLINK_ROUTE, groups, queue_bytes=1 << 16)
 
-    def fileno(self) -> int:
-        return self._socket.fileno()
-
-    def drain(self) -> bool:
-        happened = False
-        while True:
-            try:
-                self._socket.recv(1)
-            except BlockingIOError:
-                return happened
-            except OSError as error:
-                if error.errno != errno.ENOBUFS:
-                    raise
-            happened = True
-
-    def close(self) -> None:
-        self._socket.close()
+    def happened(self) -> bool:
+        return self.drain() != []

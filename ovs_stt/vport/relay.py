@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
+from ovs_stt.engine.wakeup import Wakeup
 from ovs_stt.vport.channel import MAX_MESSAGE_BYTES, Channel, ProtocolError
 from ovs_stt.vport.keeper import Keeper, take_over
 from ovs_stt.vport.listener import DATABASE_SOCKET, Listener, connect, credentials
 from ovs_stt.vport.session import Backend, Session
-from ovs_stt.vport.wakeup import Wakeup
 
 MAX_CLIENTS: Final = 16
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import GeneveCarrier, MetadataCarrier
+from ovs_stt.engine.wakeup import Wakeup
 from ovs_stt.errors import SttError
 from ovs_stt.vport.disguise import carrier_port, needs_helper, needs_steering
 from ovs_stt.vport.egress import EgressStatus
@@ -21,7 +22,6 @@ from ovs_stt.vport.plan import Answer, Plan, Request, Wanted
 from ovs_stt.vport.ports import Ports
 from ovs_stt.vport.userspace import devices
 from ovs_stt.vport.userspace.helper import Helper
-from ovs_stt.vport.wakeup import Wakeup
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine
@@ -139,7 +139,7 @@ class Worker:
         retry = self._retry_time is not None and self._retry_time <= now
         if retry:
             self._retry_time = None
-        if self._host_events and self._host_events.drain():
+        if self._host_events and self._host_events.happened():
             retry |= not all(map(devices.exists, self._taken_names))
         asked = request is not None and request.serial != self.answer.serial
         news = self._engine_has_news and self._next_news <= now

@@ -6,6 +6,7 @@ engine is called from several threads, and skips most of the notifications that 
 
 from __future__ import annotations
 
+import enum
 import errno
 import os
 import socket
@@ -15,7 +16,8 @@ from typing import Any, Final, NamedTuple
 
 from pyroute2.netlink import NLM_F_ACK, NLM_F_DUMP, NLM_F_REQUEST, NLMSG_DONE, NLMSG_ERROR, nlmsg
 
-SO_RCVBUFFORCE: Final = 33
+from ovs_stt.engine.host.sockets import SO_RCVBUFFORCE
+
 _SOL_NETLINK: Final = 270
 _NETLINK_ADD_MEMBERSHIP: Final = 1
 _HEADER: Final = struct.Struct("=IHHII")
@@ -26,6 +28,20 @@ _ATTRIBUTE: Final = struct.Struct("=HH")
 _ATTRIBUTE_NUMBER_MASK: Final = 0x3FFF
 _READ_SIZE: Final = 1 << 16
 _EVENT_QUEUE_BYTES: Final = 16 << 20
+
+
+class Group(enum.IntEnum):
+    """RTNLGRP_*, from linux/rtnetlink.h."""
+
+    LINK = 1
+    TC = 4
+    IPV4_IFADDR = 5
+    IPV4_ROUTE = 7
+    IPV4_RULE = 8
+    IPV6_IFADDR = 9
+    IPV6_ROUTE = 11
+    IPV6_RULE = 19
+    NEXTHOP = 32
 
 
 class Raw(NamedTuple):
@@ -123,10 +139,10 @@ class Netlink:
 
 
 class Notifications:
-    def __init__(self, protocol: int, groups: Iterable[int]) -> None:
+    def __init__(self, protocol: int, groups: Iterable[int], queue_bytes: int = _EVENT_QUEUE_BYTES) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW | socket.SOCK_NONBLOCK, protocol)
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _EVENT_QUEUE_BYTES)
+            self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, queue_bytes)
             self._socket.bind((0, 0))
             for group in groups:
                 self._socket.setsockopt(_SOL_NETLINK, _NETLINK_ADD_MEMBERSHIP, group)

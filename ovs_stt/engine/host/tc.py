@@ -21,6 +21,7 @@ from pyroute2.netlink.rtnl import (
 from pyroute2.netlink.rtnl.tcmsg import tcmsg
 
 from ovs_stt.engine.host.netlink import Netlink, for_device, message, nested
+from ovs_stt.engine.host.sockets import ETH_P_ALL
 from ovs_stt.errors import SttError
 
 # Stands for the ifindex where a filter belongs to a block that devices share.
@@ -28,7 +29,7 @@ SHARED_BLOCK: Final = -1
 
 _NAME_PREFIX: Final = "stt_"
 _USUAL_PRIORITY: Final = 7471
-_ALL_PROTOCOLS: Final = socket.htons(0x0003)
+_ALL_PROTOCOLS: Final = socket.htons(ETH_P_ALL)
 _DIRECT_ACTION: Final = 1
 _CLSACT: Final = {"handle": 0xFFFF0000, "parent": 0xFFFFFFF1}
 # A filter's handle remembers, across restarts, whether the qdisc is ours to remove.

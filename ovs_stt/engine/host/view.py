@@ -15,11 +15,9 @@ from pyroute2.netlink.rtnl.rtmsg import rtmsg
 from ovs_stt.engine.host import links
 from ovs_stt.engine.host.ipsec import Policies
 from ovs_stt.engine.host.links import Link
-from ovs_stt.engine.host.netlink import FAMILY_AND_INDEX, Netlink, Notifications, Raw, message
+from ovs_stt.engine.host.netlink import FAMILY_AND_INDEX, Group, Netlink, Notifications, Raw, message
 from ovs_stt.engine.spec import Address
 
-# RTNLGRP_*: links, tc, the addresses, routes and rules of IPv4 and IPv6, and nexthops.
-_GROUPS: Final = (1, 4, 5, 7, 8, 9, 11, 19, 32)
 _LINK_EVENTS: Final = (rtnl.RTM_NEWLINK, rtnl.RTM_DELLINK)
 _ADDRESS_EVENTS: Final = (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR)
 _ROUTE_EVENTS: Final = (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE)
@@ -67,7 +65,7 @@ class HostView:
         with contextlib.ExitStack() as undo:
             # Before the first dump, so that nothing falls between the two.
             self.notifications = undo.enter_context(
-                contextlib.closing(Notifications(socket.NETLINK_ROUTE, _GROUPS))
+                contextlib.closing(Notifications(socket.NETLINK_ROUTE, Group))
             )
             self.netlink = undo.enter_context(contextlib.closing(Netlink()))
             self.ipsec = undo.enter_context(contextlib.closing(Policies()))

@@ -51,7 +51,7 @@ class Helper:
     def notice(self, readable: Collection[int]) -> None:
         if self.refresh_time and self.refresh_time <= time.monotonic():
             self._routed = self.refresh_time = None
-        if self._events and self._events.drain():
+        if self._events and self._events.happened():
             self._addresses = self._host_ipv6 = None
         for uuid, bridge in list(self._bridges.items()):
             if bridge.connection and bridge.connection.fileno() in readable:
