@@ -119,19 +119,21 @@ class Engine:
         self.sync()
         return errors
 
-    def prepare_ports(self, specs: Iterable[PortSpec]) -> set[str]:
+    def prepare_ports(self, specs: Iterable[PortSpec], on_progress: Callable[[], None]) -> set[str]:
         """Makes the devices of the new switch ports among these, and returns those ports' names.
 
         A switch can open the devices while `set_ports` does the rest, or says why there is no device.
-        Call `drop_prepared` after that.
+        Call `drop_prepared` after that. Only one thread may prepare ports.
         """
         prepared = set()
-        with self._lock:
-            self.sync()
+        self.sync()
+        # Reading about the new devices can wait too.
+        with self._worker.muted(self._host.notifications):
             for spec in specs:
-                with contextlib.suppress(SttError, OSError):
+                with self._lock, contextlib.suppress(SttError, OSError):
                     if self._ports.prepare(spec):
                         prepared.add(spec.name)
+                on_progress()
         return prepared
 
     def drop_prepared(self) -> None:

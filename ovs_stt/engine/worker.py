@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import selectors
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Final, Protocol
 
 from ovs_stt.engine.wakeup import Wakeup
@@ -37,6 +38,15 @@ class Worker:
         for source in filter(None, sources):
             self._selector.register(source, selectors.EVENT_READ)
         self._thread.start()
+
+    @contextlib.contextmanager
+    def muted(self, source: Readable) -> Iterator[None]:
+        """Meanwhile the source does not wake the thread."""
+        self._selector.unregister(source)
+        try:
+            yield
+        finally:
+            self._selector.register(source, selectors.EVENT_READ)
 
     def wake(self) -> None:
         self._bell.set()

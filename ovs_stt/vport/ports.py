@@ -168,10 +168,7 @@ class Ports:
         if len(new) <= _BATCH:
             return self._set(specs, wanted)
         try:
-            prepared: set[str] = set()
-            for batch in _batches(new):
-                prepared |= self._engine.prepare_ports([specs[name] for name in batch])
-                self._on_progress()
+            prepared = self._engine.prepare_ports([specs[name] for name in new], self._on_progress)
             self._on_prepared(frozenset(prepared))
             return self._set(specs, wanted)
         finally:

@@ -153,19 +153,25 @@ class Notifications:
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def drain(self) -> list[Raw] | None:
-        """All that has come since the last call, or None if some of it was lost."""
-        events: list[Raw] = []
-        complete = True
+    def each(self) -> Iterator[Raw | None]:
+        """All that has come since the last call, with None where some of it was lost."""
         while True:
             try:
-                events += (event for _, event in _split(self._socket.recv(_READ_SIZE)))
+                data = self._socket.recv(_READ_SIZE)
             except BlockingIOError:
-                return events if complete else None
+                return
             except OSError as error:
                 if error.errno != errno.ENOBUFS:
                     raise
-                complete = False
+                yield None
+            else:
+                for _, event in _split(data):
+                    yield event
+
+    def drain(self) -> list[Raw] | None:
+        """The same, or None if any was lost."""
+        events = list(self.each())
+        return None if None in events else list(filter(None, events))
 
     def close(self) -> None:
         self._socket.close()

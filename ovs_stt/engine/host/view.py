@@ -80,12 +80,12 @@ class HostView:
         return any(address == own for _, own in self.addresses)
 
     def update(self) -> None:
-        events = self.notifications.drain()
-        if events is None:
-            self._reload()
-            return
         latest: dict[int, Raw] = {}
-        for event in events:
+        complete = True
+        for event in self.notifications.each():
+            if event is None:
+                complete = False
+                continue
             family, ifindex = event.peek(FAMILY_AND_INDEX)
             if event.kind in _LINK_EVENTS:
                 # Bridges and IPv6 send such messages too, about their own view of a device.
@@ -95,6 +95,9 @@ class HostView:
                 self._changes.detached.add(ifindex)
             else:
                 self._note_routing(event)
+        if not complete:
+            self._reload()
+            return
         for ifindex, event in latest.items():
             self._set_link(ifindex, Link.parse(event) if event.kind == rtnl.RTM_NEWLINK else None)
 
