@@ -85,6 +85,9 @@ class Paths:
         # Last, since it lets the engine trust the table again.
         self._datapath.configure(ipsec_policies=self._host.ipsec.outbound_count)
 
+    def refresh_some(self, concerns: Callable[[Address], bool]) -> dict[PathKey, Path]:
+        return {key: self._install(key) for key in self.known if concerns(key.remote)}
+
     def report_too_big(self, source: Address, remote: Address, mtu: int) -> None:
         """A router says that it cannot pass a segment of ours."""
         mtu = max(mtu, _SMALLEST_REPORTED_MTU[remote.version])

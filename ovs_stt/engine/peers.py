@@ -87,7 +87,13 @@ class Peers:
         if changes.routing or self.underlays.concerned_by(changes.devices | changes.detached):
             self._refresh(changes.detached)
             return True
-        return False
+        if not changes.prefixes:
+            return False
+        paths = self.paths.refresh_some(changes.covers)
+        for key, path in paths.items():
+            self._expect_replies(key, path)
+        self.senders.refresh(changes.covers)
+        return bool(paths)
 
     def _refresh(self, detached: set[int] | None = None) -> None:
         self.underlays.publish_addresses()

@@ -7,7 +7,7 @@ a device that has a route back to it, or on one that the operator has named.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
@@ -91,8 +91,8 @@ class Senders:
         for remote in self._adopted_names - self._named.keys():
             self._table.discard(SenderKey(remote).pack())
 
-    def refresh(self) -> None:
-        for key in list(self._verdicts):
+    def refresh(self, concerns: Callable[[Address], bool] = lambda _: True) -> None:
+        for key in [key for key in self._verdicts if concerns(key.remote)]:
             self._set(key, self._judge(key))
 
     def _judge(self, key: SenderKey) -> int | None:

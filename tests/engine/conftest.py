@@ -1,5 +1,8 @@
+from contextlib import closing
+
 import pytest
 
+from ovs_stt.engine import Engine
 from tests.engine.pair import link, start_daemons
 from tests.support import report
 
@@ -18,3 +21,12 @@ def lab(shared_lab):
             link(host, "del", port["name"])
     shared_lab.set_profile("tso")
     shared_lab.set_mtu(1500)
+
+
+@pytest.fixture
+def engine(make_lab):
+    """In this process, on a host with a second one beside it."""
+    lab = make_lab()
+    with lab.hosts[0].entered(), closing(Engine.start([], [])) as engine:
+        engine.lab = lab
+        yield engine

@@ -18,15 +18,6 @@ from tests.vport.network import probe_frame, send_stt
 from tests.wire.rig import Wire
 
 
-@pytest.fixture
-def engine(make_lab):
-    """In this process, on a host with a second one beside it."""
-    lab = make_lab()
-    with lab.hosts[0].entered(), closing(Engine.start([], [])) as engine:
-        engine.lab = lab
-        yield engine
-
-
 def test_one_port_too_many_is_refused_until_another_goes(engine):
     # Carriers, which need no device each.
     *ports, last = (

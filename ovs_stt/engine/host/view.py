@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import socket
 from dataclasses import dataclass, field
-from ipaddress import ip_address
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from typing import Final
 
 from pyroute2.netlink import rtnl
@@ -23,6 +23,10 @@ _ADDRESS_EVENTS: Final = (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR)
 _ROUTE_EVENTS: Final = (rtnl.RTM_NEWROUTE, rtnl.RTM_DELROUTE)
 _TC_LOSSES: Final = (rtnl.RTM_DELQDISC, rtnl.RTM_DELTFILTER)
 _RTM_NEWNEXTHOP: Final = 104
+_RTPROT_KERNEL: Final = 2
+_ANY_ADDRESS: Final = {socket.AF_INET: "0.0.0.0", socket.AF_INET6: "::"}
+# With more than these, it is quicker to look all peers up again than to compare each with all prefixes.
+_MOST_PREFIXES: Final = 256
 _RULE_AND_NEXTHOP_EVENTS: Final = (rtnl.RTM_NEWRULE, rtnl.RTM_DELRULE, _RTM_NEWNEXTHOP, _RTM_NEWNEXTHOP + 1)
 
 
@@ -32,11 +36,16 @@ class Changes:
     devices: set[int | str] = field(default_factory=set)
     # Devices that lost a qdisc or a filter.
     detached: set[int] = field(default_factory=set)
-    # Addresses, routes, rules or IPsec policies.
+    # Addresses, rules, IPsec policies or routes, in a way that may concern any peer.
     routing: bool = False
+    # The destinations of other routes that changed.
+    prefixes: set[IPv4Network | IPv6Network] = field(default_factory=set)
 
     def __bool__(self) -> bool:
-        return bool(self.devices or self.detached or self.routing)
+        return bool(self.devices or self.detached or self.routing or self.prefixes)
+
+    def covers(self, peer: Address) -> bool:
+        return any(peer in prefix for prefix in self.prefixes)
 
 
 def _is_link_scope(address: Address) -> bool:
@@ -47,13 +56,6 @@ def _is_link_scope(address: Address) -> bool:
 def _parse_address(raw: Raw) -> tuple[int, Address]:
     reply = raw.decode(ifaddrmsg)
     return reply["index"], ip_address(reply.get_attr("IFA_LOCAL") or reply.get_attr("IFA_ADDRESS"))
-
-
-def _route_matters(raw: Raw) -> bool:
-    if raw.peek(FAMILY_AND_INDEX)[0] != socket.AF_INET6:
-        return True
-    destination = raw.decode(rtmsg).get_attr("RTA_DST")
-    return destination is None or not _is_link_scope(ip_address(destination))
 
 
 class HostView:
@@ -113,10 +115,21 @@ class HostView:
             if not _is_link_scope(entry[1]):
                 (self.addresses.add if event.kind == rtnl.RTM_NEWADDR else self.addresses.discard)(entry)
                 self._changes.routing = True
-        elif not self._changes.routing:
-            self._changes.routing = event.kind in _RULE_AND_NEXTHOP_EVENTS or (
-                event.kind in _ROUTE_EVENTS and _route_matters(event)
-            )
+        elif event.kind in _RULE_AND_NEXTHOP_EVENTS:
+            self._changes.routing = True
+        elif event.kind in _ROUTE_EVENTS and not self._changes.routing:
+            self._note_route(event.decode(rtmsg))
+
+    def _note_route(self, route: rtmsg) -> None:
+        destination = route.get_attr("RTA_DST") or _ANY_ADDRESS[route["family"]]
+        prefix = ip_network((destination, route["dst_len"]), strict=False)
+        if _is_link_scope(prefix.network_address):
+            return
+        # The kernel's own routes follow an address, and with that it adds and removes others in silence.
+        if route["proto"] == _RTPROT_KERNEL or len(self._changes.prefixes) >= _MOST_PREFIXES:
+            self._changes.routing = True
+        else:
+            self._changes.prefixes.add(prefix)
 
     def _set_link(self, ifindex: int, link: Link | None) -> None:
         old = self.links.pop(ifindex, None)
