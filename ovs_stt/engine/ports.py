@@ -43,6 +43,7 @@ class _Begun(NamedTuple):
     spec: PortSpec
     slot: int
     undo: contextlib.ExitStack
+    damaged: bool = False
 
 
 class Ports:
@@ -56,6 +57,8 @@ class Ports:
         self._tables = PortTables(datapath)
         self.by_name: dict[str, Port] = {}
         self._prepared: dict[Match, _Begun] = {}
+        # Devices that lost a filter while ports were prepared, and so not yet followed.
+        self._detached_meanwhile: set[int] = set()
         self._free_slots = list(reversed(range(MAX_PORTS)))
 
     def adopt(self) -> None:
@@ -95,6 +98,7 @@ class Ports:
     def drop_prepared(self) -> None:
         while self._prepared:
             self._prepared.popitem()[1].undo.close()
+        self._detached_meanwhile.clear()
 
     def put(self, spec: PortSpec) -> None:
         old = self.by_name.get(spec.name)
@@ -118,7 +122,7 @@ class Ports:
             records.save(self._records, slot, spec)
             self._host.update()
             is_ready = not keeps_device and is_for_switch(spec.attachment)
-            if not is_ready:
+            if begun.damaged or not is_ready:
                 self._attachments.connect(spec.attachment, slot)
             new = Port(spec, slot, self._attachments.observe(spec.attachment, slot))
             self._replace(old, new)
@@ -132,8 +136,17 @@ class Ports:
 
     def _take_prepared(self, spec: PortSpec) -> _Begun | None:
         match = match_of(spec)
-        begun = self._prepared.get(match)
-        return self._prepared.pop(match) if begun and begun.spec == spec else None
+        if match not in self._prepared or self._prepared[match].spec != spec:
+            return None
+        self._host.update()
+        begun = self._prepared.pop(match)
+        endpoint = self._attachments.observe(spec.attachment, begun.slot)
+        if not endpoint.ifindex:
+            begun.undo.close()
+            return None
+        return begun._replace(
+            damaged=bool(self._detached_meanwhile & {endpoint.ifindex, endpoint.visible_ifindex})
+        )
 
     def _begin(self, spec: PortSpec, old: Port | None) -> _Begun:
         keeps_device = bool(old and _same_device(old.spec, spec))
@@ -164,6 +177,8 @@ class Ports:
 
     def follow(self, changes: Changes) -> bool:
         """Says whether the changes concerned a port."""
+        if self._prepared:
+            self._detached_meanwhile |= changes.detached
         names = self._devices.users(changes.devices | changes.detached)
         self.remove([name for name in names if not self._follow_device(self.by_name[name], changes.detached)])
         return bool(names)

@@ -1,7 +1,7 @@
 """The database as one switch is allowed to see it, and the switch's writes as the database gets them.
 
-An STT row is withheld until the engine has dealt with it, unless it has a head start, and then shown in
-disguise. Every other row passes unchanged.
+An STT row is withheld until the engine has dealt with it, or has prepared its device, and then shown in
+disguise; one with a head start is shown at once. Every other row passes unchanged.
 """
 
 from __future__ import annotations
@@ -57,11 +57,11 @@ class View:
 
     def _error_to_report(self, uuid: str, engine_stalled: bool) -> str | None:
         row = self.configuration.interfaces[uuid]
-        if engine_stalled and (
-            self._disguises[uuid] is _WITHHELD or uuid in self.early_rows or row.name in self.answer.prepared
-        ):
+        error = self._error(row)
+        dealt_with = self._disguises[uuid] is not _WITHHELD and (error or row.name in self.answer.plan.ports)
+        if engine_stalled and not dealt_with:
             return f"{row.name}: the STT engine is not answering; see the log of `ovs-stt run`"
-        return self._error(row)
+        return error
 
     def _status(self, row: Interface) -> Mapping[str, str]:
         status = self.answer.status.get(row.name, {})

@@ -4,6 +4,7 @@ import contextlib
 import os
 import socket
 import stat
+import threading
 
 import pytest
 
@@ -12,6 +13,7 @@ from ovs_stt.vport import Adapter, session
 from ovs_stt.vport.channel import MAX_MESSAGE_BYTES
 from ovs_stt.vport.relay import MAX_CLIENTS
 from tests.support import PATIENCE, wait_until
+from tests.vport.network import port_commands
 from tests.vport.stub_engine import StubEngine
 
 FIXED = ("type=stt", "options:remote_ip=192.0.2.2")
@@ -107,11 +109,12 @@ def test_a_failing_engine_costs_only_the_new_port(host, failure):
     assert host.adapter.healthy()
 
 
-def test_a_hung_engine_holds_up_no_other_row(host, monkeypatch):
+@pytest.mark.parametrize("columns", [FIXED, ("type=stt",)], ids=["fixed", "flow"])
+def test_a_hung_engine_holds_up_no_other_row(host, monkeypatch, columns):
     monkeypatch.setattr(session, "ENGINE_PATIENCE", 10 * PATIENCE)
     host.engine.running.clear()
     host.switch.vsctl(
-        *("--no-wait", "add-port", "br0", "stt0", "--", "set", "interface", "stt0", *FIXED),
+        *("--no-wait", "add-port", "br0", "stt0", "--", "set", "interface", "stt0", *columns),
         *("--", "add-port", "br0", "other", "--", "set", "interface", "other", "type=internal"),
     )
     wait_until(lambda: "(other)" in host.switch.ofctl("show", "br0"), "the switch to add the other port")
@@ -173,3 +176,61 @@ def test_a_client_that_talks_nonsense_disturbs_nobody(host, junk):
         client.sendall(junk)
         assert client.recv(1) == b""
     assert_switch_is_served(host)
+
+
+@pytest.fixture
+def head_start(monkeypatch):
+    """As on a switch with many ports."""
+    monkeypatch.setattr("ovs_stt.vport.head_start.PORTS_FOR_EACH_DEVICE", 0)
+
+
+def test_a_switch_that_is_ahead_of_the_engine_reports_only_the_end(host, head_start):
+    host.engine.running.clear()
+    adding = host.spawn("ovs-vsctl", "add-port", "br0", "stt0", "--", "set", "interface", "stt0", *FIXED)
+    wait_until(lambda: "could not open network device stt0" in host.switch.vswitchd.log(), "the attempt")
+    assert adding.running
+    host.engine.running.set()
+    wait_until(lambda: not adding.running, "ovs-vsctl")
+    assert has_ofport(host, "stt0")
+    assert column(host, "stt0", "error") == "[]"
+    assert column(host, "stt0", "mac_in_use") != "[]"
+
+
+def test_a_head_start_on_a_hung_or_failing_engine_gets_the_reason(host, head_start, monkeypatch):
+    monkeypatch.setattr(session, "ENGINE_PATIENCE", 0.1)
+    host.engine.running.clear()
+    with pytest.raises(SttError, match="not answering"):
+        host.switch.add_port("br0", "stt0", *FIXED)
+    host.engine.failure = SttError("no room")
+    host.engine.running.set()
+    wait_until(lambda: "no room" in column(host, "stt0", "error"), "the engine's reason")
+
+
+def test_a_foreign_device_gets_no_head_start(host, head_start):
+    host.ip("link add taken type veth peer name peer", "link property add dev peer altname also-taken")
+    host.engine.failure = SttError("taken")
+    for name in "taken", "also-taken":
+        host.engine.running.clear()
+        host.switch.vsctl("--no-wait", *port_commands(name, remote_ip="192.0.2.2"))
+        host.switch.vsctl("--no-wait", *port_commands(f"i-{name}", type="internal"))
+        wait_until(lambda: f"(i-{name})" in host.switch.ofctl("show", "br0"), "the next port")  # noqa: B023
+        assert f"({name})" not in host.switch.ofctl("show", "br0")
+        host.engine.running.set()
+        wait_until(lambda: column(host, name, "ofport") == "-1", "the refusal")  # noqa: B023
+
+
+def test_a_flow_port_reaches_the_switch_together_with_its_update(host, monkeypatch):
+    monkeypatch.setattr(session, "CARRIER_PATIENCE", 10 * PATIENCE)
+    host.switch.add_port("br0", "stt0", "type=stt")
+    asked = threading.Event()
+    set_ports = host.engine.set_ports
+    monkeypatch.setattr(host.engine, "set_ports", lambda specs: asked.set() or set_ports(specs))
+    host.engine.running.clear()
+    host.switch.vsctl(
+        "--no-wait", *port_commands("stt1", remote_ip="flow", key=1), *port_commands("other", type="internal")
+    )
+    assert asked.wait(PATIENCE)
+    assert "(other)" not in host.switch.ofctl("show", "br0")
+    host.engine.running.set()
+    wait_until(lambda: has_ofport(host, "other"), "the other port")
+    assert has_ofport(host, "stt1")

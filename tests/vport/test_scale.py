@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ping, report, wait_until
-from tests.vport.network import Network, devices, join, port_commands, set_flows
+from tests.vport.network import Network, column, devices, join, port_commands, set_flows
 
 MEMORY_LIMIT_KB = 100 << 10
 
@@ -45,6 +45,10 @@ def test_a_thousand_ports_in_one_transaction(make_lab):
     ]
     assert a.run("ovs-vsctl", *commands).stderr == ""
     assert [port["attached"] for port in report(a)["ports"]] == [True] * 1001
+    assert a.switch.vsctl("--bare", "--columns=name", "find", "interface", "mac_in_use=[]") == ""
+    assert a.switch.vsctl("--bare", "--columns=name", "find", "interface", "type=stt", "link_state!=up") == ""
+    a.switch.add_stt_port(name="one-more", remote_ip=b.address, key=1001)
+    assert column(a, "one-more", "link_state") == "up"
     b.switch.add_stt_port(name="p999", remote_ip=a.address, key=999)
     for host in (a, b):
         set_flows(host, *join("red"), *join("blue", "p999"))
