@@ -26,6 +26,12 @@ from ovs_stt.vport.held import target_row
 from ovs_stt.vport.plan import Answer
 
 _WITHHELD: Final = Disguise("")
+_EMPTY: Final = (["set", []], ["map", []])
+
+
+def _without_defaults(row: dict[str, Json]) -> dict[str, Json]:
+    """Most columns are empty, and the switch takes a whole round of its loop for each 200 kB."""
+    return {name: value for name, value in row.items() if value not in _EMPTY or name == "options"}
 
 
 def _modify(columns: dict[str, Json]) -> dict[str, Json]:
@@ -105,7 +111,7 @@ class View:
                 if before is _WITHHELD:
                     del changes[uuid]
             elif now is _WITHHELD:
-                self._disguises[uuid], self._real[uuid] = now, change["new"]
+                self._disguises[uuid], self._real[uuid] = now, _without_defaults(change["new"])
                 if "old" in change and not before:
                     changes[uuid] = {"old": {}}
                 else:
