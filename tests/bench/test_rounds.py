@@ -1,16 +1,19 @@
 """Taking turns and calibration, with scripted contenders."""
 
 import io
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import pytest
 
 from ovs_stt.errors import SttError
 from ovs_stt.lab.bench import rows
+from ovs_stt.lab.bench.calibration import Contender, best_route
 from ovs_stt.lab.bench.end import Route
 from ovs_stt.lab.bench.progress import Progress
 from ovs_stt.lab.bench.results import Result, Series
-from ovs_stt.lab.bench.rounds import Contender, compare
+from ovs_stt.lab.bench.rounds import compare
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.traffic import Sample, Traffic
 from ovs_stt.lab.bench.works import Work
@@ -36,7 +39,7 @@ def contender(name, *variants, stt_hosts=()):
     def builder(variant):
         return lambda _: Route(None, None, variant, stt_hosts=list(stt_hosts))
 
-    return Contender(name, {variant: builder(variant) for variant in variants})
+    return Contender(name, {variant: builder(variant) for variant in variants}, can_steer=False)
 
 
 def run(contenders, traffic, rounds):
@@ -75,6 +78,23 @@ def test_a_contender_gets_rps_only_if_that_is_faster(with_rps, settings, cpu):
     host = Host()
     (series,) = run([Contender("STT", {"s": lambda _: Route(None, None, "", hosts={host: 5})})], host, 2)
     assert (series.settings, host.cpu, series.samples) == (settings, cpu, [max(with_rps, 3)] * 2)
+
+
+@pytest.mark.parametrize(("one_at_a_time", "most"), [(False, 2), (True, 1)])
+def test_only_the_winner_stays_set_up(one_at_a_time, most):
+    standing, counts = set(), []
+
+    def build(variant, stack):
+        standing.add(variant)
+        stack.callback(standing.remove, variant)
+        counts.append(len(standing))
+        return Route(None, None, variant)
+
+    both = Contender("VXLAN", {v: partial(build, v) for v in "xy"}, False, one_at_a_time)
+    with ExitStack() as stack:
+        best_route(both, Scripted({"x": [2, 2], "y": [1, 1]}), Settings(rounds=2), stack)
+        assert (standing, max(counts)) == ({"x"}, most)
+    assert not standing
 
 
 def test_a_ratio_compares_within_each_round():

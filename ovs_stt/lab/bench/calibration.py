@@ -19,7 +19,6 @@ T = TypeVar("T")
 # Sets a route up, and leaves its removal to the stack.
 Build = Callable[[ExitStack], Route]
 
-MOST_TRIALS = 4
 LONGEST_TRIAL = 1.0
 
 
@@ -30,13 +29,21 @@ def in_turn(contenders: Sequence[T], rounds: int) -> Iterator[T]:
         yield from (*contenders[first:], *contenders[:first])
 
 
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    # The ways to set it up, by a description of their settings.
+    variants: Mapping[str, Build]
+    # False where there is no link of the lab's to set RPS on.
+    can_steer: bool = True
+    # True where the variants need the same device, and so cannot stand side by side.
+    one_at_a_time: bool = False
+
+
 @dataclass
 class _Candidate:
     variant: str
-    rps: bool
-    route: Route
-    # Holds the route, which the candidates of one variant share.
-    stack: ExitStack
+    rps: bool = False
     values: list[float] = field(default_factory=list)
 
     @property
@@ -44,65 +51,61 @@ class _Candidate:
         return ", ".join(filter(None, (self.variant, "RPS" if self.rps else "")))
 
 
+class _Routes:
+    """A contender's routes, each set up when it is first needed."""
+
+    def __init__(self, contender: Contender, congestion: str, stack: ExitStack) -> None:
+        self._contender = contender
+        self._congestion = congestion
+        self._stacks = {variant: stack.enter_context(ExitStack()) for variant in contender.variants}
+        self._built: dict[str, Route] = {}
+
+    def of(self, candidate: _Candidate) -> Route:
+        variant = candidate.variant
+        if self._contender.one_at_a_time:
+            self.keep_only(variant)
+        if variant not in self._built:
+            self._built[variant] = self._contender.variants[variant](self._stacks[variant])
+            self._built[variant].use_congestion_control(self._congestion)
+        self._built[variant].steer(candidate.rps)
+        return self._built[variant]
+
+    def keep_only(self, variant: str) -> None:
+        for other in self._stacks.keys() - {variant}:
+            self._stacks[other].close()
+            self._built.pop(other, None)
+
+
 def best_route(
-    name: str, variants: Mapping[str, Build], traffic: Traffic, settings: Settings, stack: ExitStack
+    contender: Contender, traffic: Traffic, settings: Settings, stack: ExitStack
 ) -> tuple[Series, Route]:
     """The route at its best settings, held by `stack`, and an empty series that names them.
 
     The trials stay out of the series: the best of several noisy figures is a lucky one.
     """
+    routes = _Routes(contender, settings.congestion, stack)
+    trial = replace(
+        settings, seconds=min(settings.seconds, LONGEST_TRIAL), rounds=min(settings.rounds, settings.trials)
+    )
     failures: dict[str, SttError] = {}
-    candidates = _build_all(variants, traffic, settings, stack, failures)
-    working = _try_in_turn(candidates, traffic, settings, failures) if len(candidates) > 1 else candidates
+    candidates = [_Candidate(variant) for variant in contender.variants]
+    # One round cannot tell so small a difference as RPS makes.
+    if traffic.is_bound_by_cpu and trial.rounds > 1 and contender.can_steer:
+        candidates += [_Candidate(variant, rps=True) for variant in contender.variants]
+    for candidate in in_turn(candidates, trial.rounds if len(candidates) > 1 else 0):
+        try:
+            if candidate.name not in failures:
+                candidate.values.append(traffic.measure(routes.of(candidate), trial).value)
+        except SttError as error:
+            failures[candidate.name] = error
+    working = [candidate for candidate in candidates if candidate.name not in failures]
     if not working:
-        raise SttError(f"{name}: {next(iter(failures.values()))}")
+        raise SttError(f"{contender.name}: {next(iter(failures.values()))}")
     scores = _scores(working)
     best = max(working, key=lambda candidate: scores.get(candidate.name, 0))
-    for candidate in candidates:
-        if candidate.stack is not best.stack:
-            candidate.stack.close()
-    best.route.steer(best.rps)
-    return Series(name, settings=best.name, calibration=dict.fromkeys(failures, 0.0) | scores), best.route
-
-
-def _build_all(
-    variants: Mapping[str, Build],
-    traffic: Traffic,
-    settings: Settings,
-    stack: ExitStack,
-    failures: dict[str, SttError],
-) -> list[_Candidate]:
-    candidates = []
-    for variant, build in variants.items():
-        own = stack.enter_context(ExitStack())
-        try:
-            route = build(own)
-            route.use_congestion_control(settings.congestion)
-        except SttError as error:
-            failures[variant] = error
-            own.close()
-            continue
-        # One round cannot tell so small a difference.
-        try_rps = route.hosts and traffic.is_bound_by_cpu and settings.rounds > 1
-        candidates += [
-            _Candidate(variant, rps, route, own) for rps in ((False, True) if try_rps else (False,))
-        ]
-    return candidates
-
-
-def _try_in_turn(
-    candidates: list[_Candidate], traffic: Traffic, settings: Settings, failures: dict[str, SttError]
-) -> list[_Candidate]:
-    """Returns those that got through every trial."""
-    trial = replace(settings, seconds=min(settings.seconds, LONGEST_TRIAL))
-    for candidate in in_turn(candidates, min(settings.rounds, MOST_TRIALS)):
-        if candidate.name not in failures:
-            try:
-                candidate.route.steer(candidate.rps)
-                candidate.values.append(traffic.measure(candidate.route, trial).value)
-            except SttError as error:
-                failures[candidate.name] = error
-    return [candidate for candidate in candidates if candidate.name not in failures]
+    routes.keep_only(best.variant)
+    calibration = dict.fromkeys(failures, 0.0) | scores
+    return Series(contender.name, settings=best.name, calibration=calibration), routes.of(best)
 
 
 def _scores(candidates: list[_Candidate]) -> dict[str, float]:

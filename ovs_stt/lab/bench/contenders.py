@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from functools import partial
 
 from ovs_stt.lab import Host, Lab, Namespace, require_tools
+from ovs_stt.lab.bench.calibration import Contender
 from ovs_stt.lab.bench.end import End, Route
-from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN, Contender
+from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN
 from ovs_stt.lab.bench.tunnels import KEY, VXLAN_OVERHEAD, Vxlan, add_stt, bring_up
 
 FLOW_PATH = "STT flow path"
@@ -68,7 +69,7 @@ def route_between(sender: Namespace, receiver: Namespace, lab: Lab, address: str
         plain_address=lab.hosts[-1].address,
         stt_hosts=[End(host) for host in lab.hosts if host.daemon.running],
         namespaces=(sender, receiver),
-        hosts=dict(zip(lab.hosts, cpus(), strict=True)) if len(lab.hosts) > 1 else {},
+        hosts=dict(zip(lab.hosts, cpus(), strict=False)),
     )
 
 
@@ -186,9 +187,10 @@ def on_one_host() -> list[Contender]:
     # VXLAN has a local short cut of its own, on which no checksum is made. The receiver discards what
     # comes that way with the sender's route still attached, and a bridge takes the route off.
     vxlans = partial(build, partial(add_vxlans, Vxlan(False, MTU)), bridged=True)
+    contender = partial(Contender, can_steer=False)
     return [
-        Contender(BARE, {"": partial(build, add_veth)}),
-        Contender(VXLAN, {"in a bridge": vxlans}),
-        Contender(STT, {"": partial(build, partial(add_stts, False))}),
-        Contender(BYPASS, {"": partial(build, partial(add_stts, True))}),
+        contender(BARE, {"": partial(build, add_veth)}),
+        contender(VXLAN, {"in a bridge": vxlans}),
+        contender(STT, {"": partial(build, partial(add_stts, False))}),
+        contender(BYPASS, {"": partial(build, partial(add_stts, True))}),
     ]

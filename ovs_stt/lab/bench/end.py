@@ -133,7 +133,7 @@ class Route:
     bytes_per_second: float = 0.0
     # The lab's namespaces at the two ends. A real host's routes are not ours to change.
     namespaces: tuple[Namespace, ...] = ()
-    # The lab's hosts, where a link joins two, each with the CPU of its end.
+    # The lab's hosts, each with the CPU of its end.
     hosts: dict[Host, int] = field(default_factory=dict)
     rps: bool = False
 

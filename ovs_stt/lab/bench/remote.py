@@ -12,11 +12,12 @@ from functools import partial
 from typing import Any, TextIO
 
 from ovs_stt.errors import SttError
+from ovs_stt.lab.bench.calibration import Contender
 from ovs_stt.lab.bench.channel import Channel, ChannelError
 from ovs_stt.lab.bench.contenders import MTU
 from ovs_stt.lab.bench.end import Route
 from ovs_stt.lab.bench.real_host import ADDRESSES, RealHost, this_host
-from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN, Contender
+from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN
 from ovs_stt.lab.bench.tunnels import Vxlan
 from ovs_stt.lab.bench.works import WORKS, Work
 
@@ -153,10 +154,11 @@ class Pair:
         # The works name their MTUs for an underlay of 1500.
         extra = min(machine["mtu"] for machine in self.machines.values()) - MTU
         choices = [Vxlan(choice.udpcsum, choice.mtu + extra) for choice in work.vxlan]
+        contender = partial(Contender, can_steer=False, one_at_a_time=True)
         return [
-            Contender(BARE, {"": lambda _: Route(self._here, self._there, self._address, apart=True)}),
-            Contender(VXLAN, {str(choice): partial(self._vxlan, choice) for choice in choices}),
-            Contender(STT, {"": self._stt}),
+            contender(BARE, {"": lambda _: Route(self._here, self._there, self._address, apart=True)}),
+            contender(VXLAN, {str(choice): partial(self._vxlan, choice) for choice in choices}),
+            contender(STT, {"": self._stt}),
         ]
 
     def _vxlan(self, choice: Vxlan, stack: ExitStack) -> Route:

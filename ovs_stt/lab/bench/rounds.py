@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 
 from ovs_stt.errors import SttError
-from ovs_stt.lab.bench.calibration import Build, best_route, in_turn
+from ovs_stt.lab.bench.calibration import Contender, best_route, in_turn
 from ovs_stt.lab.bench.end import Route
 from ovs_stt.lab.bench.progress import Progress
 from ovs_stt.lab.bench.results import Series, divide
@@ -20,13 +19,6 @@ STT = "STT"
 VXLAN = "VXLAN"
 
 
-@dataclass(frozen=True)
-class Contender:
-    name: str
-    # The ways to set it up, by a description of their settings. Calibration picks one.
-    variants: Mapping[str, Build]
-
-
 def compare(
     contenders: Sequence[Contender], traffic: Traffic, settings: Settings, progress: Progress
 ) -> list[Series]:
@@ -34,7 +26,7 @@ def compare(
         entries = []
         for contender in contenders:
             progress.step(f"calibrating {contender.name}")
-            entries.append(best_route(contender.name, contender.variants, traffic, settings, stack))
+            entries.append(best_route(contender, traffic, settings, stack))
         before = [_stt_counters(route) for _, route in entries]
         for turn, (series, route) in enumerate(in_turn(entries, settings.rounds)):
             doing = f"round {turn // len(entries) + 1} of {settings.rounds}, {series.contender}"

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 
 from ovs_stt.errors import SttError
 from ovs_stt.lab import PROFILES
+from ovs_stt.lab.bench.calibration import Contender
 from ovs_stt.lab.bench.progress import Progress
 from ovs_stt.lab.bench.results import Result
-from ovs_stt.lab.bench.rounds import Contender, compare
+from ovs_stt.lab.bench.rounds import compare
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.targets import Judge
 from ovs_stt.lab.bench.works import BESIDE_TSO, WORKS, Work

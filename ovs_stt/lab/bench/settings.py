@@ -14,3 +14,5 @@ class Settings:
     congestion: str = "cubic"
     # The size of the rows about many ports.
     ports: int = 1000
+    # The most rounds that calibration gives each choice of settings.
+    trials: int = 4

@@ -13,10 +13,11 @@ from pathlib import Path
 
 from ovs_stt.errors import SttError
 from ovs_stt.lab import Host
+from ovs_stt.lab.bench.calibration import Contender
 from ovs_stt.lab.bench.contenders import FITTING_MTU, MTU, Link, cpus, peer_of, route_between, tenant_address
 from ovs_stt.lab.bench.end import Route
 from ovs_stt.lab.bench.generator import SO_RCVBUFFORCE
-from ovs_stt.lab.bench.rounds import STT, Contender
+from ovs_stt.lab.bench.rounds import STT
 from ovs_stt.lab.bench.tunnels import KEY
 from ovs_stt.lab.process import run_command
 from ovs_stt.lab.tools import find_tool

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from ovs_stt.lab.bench import contenders, switched
+from ovs_stt.lab.bench.calibration import Contender
 from ovs_stt.lab.bench.contenders import BYPASS, CROWDED, FITTING_MTU, FLOW_PATH, MTU, Link
 from ovs_stt.lab.bench.results import Target
-from ovs_stt.lab.bench.rounds import BARE, STT, Contender
+from ovs_stt.lab.bench.rounds import BARE, STT
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.targets import Judge
 from ovs_stt.lab.bench.traffic import Bulk, Datagrams, Flood, LossyBulk, RequestResponse, Share, Traffic

@@ -17,6 +17,7 @@ from ovs_stt.lab import Host, Lab, Tenant, require_tools
 from ovs_stt.lab.bench import rows, table
 from ovs_stt.lab.bench.contenders import FITTING_MTU
 from ovs_stt.lab.bench.progress import Progress
+from ovs_stt.lab.bench.results import divide
 from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN
 from ovs_stt.lab.bench.settings import Settings
 from ovs_stt.lab.bench.tunnels import vxlan_choices
@@ -135,15 +136,17 @@ def _compare_speed(stage: Stage) -> None:
     )
     (work,) = (replace(work, vxlan=vxlan_choices(FITTING_MTU)) for work in WORKS if work.name == "tcp1")
     chosen = [rows.TrafficRow(work, profile) for profile in TSO_AND_BESIDE]
-    results = rows.run_rows(chosen, Settings(seconds=0.15, rounds=3), Progress(len(chosen), sys.stderr))
+    settings = Settings(seconds=0.1, rounds=3, trials=2)
+    results = rows.run_rows(chosen, settings, Progress(len(chosen), sys.stderr))
     lines = [f"{'Gbit/s':8}{BARE:>10}{VXLAN:>8}{STT:>8}{'STT / VXLAN':>14}"]
     for result in results:
         if result.error:
             raise SttError(f"the demo stopped while measuring {result.name}: {result.error}")
-        medians = {series.contender: table.number(series.median) for series in result.series}
+        medians = {series.contender: series.median for series in result.series}
+        bare, vxlan, stt = (table.number(medians[name]) for name in (BARE, VXLAN, STT))
         lines.append(
-            f"{result.name.partition('-')[2]:8}{medians[BARE]:>10}{medians[VXLAN]:>8}{medians[STT]:>8}"
-            f"{result.ratio(STT, VXLAN) or 0:>14.2f}"
+            f"{result.name.partition('-')[2]:8}{bare:>10}{vxlan:>8}{stt:>8}"
+            f"{divide(medians[STT], medians[VXLAN]) or 0:>14.2f}"
         )
     stage.show("\n".join(lines))
     stage.say("`ovs-stt bench` measures for longer, and more.")
