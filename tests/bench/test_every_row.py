@@ -68,7 +68,7 @@ def test_the_machine_and_its_cpu_time_are_reported(result, rows):
 
 def test_the_scale_rows_are_measured(rows):
     assert all(target["value"] is not None for name in SCALE for target in rows[name]["targets"])
-    assert [len(rows[name]["targets"]) for name in SCALE] == [1, 2, 1, 1]
+    assert [len(rows[name]["targets"]) for name in SCALE] == [1, 3, 1, 1]
     # A Python process: this would show a wrong unit.
     assert 5 < rows["ports-memory"]["series"][0]["median"] < 1000
 
