@@ -127,7 +127,7 @@ class Attachments:
             self.bring_up(device, Endpoint(ifindex, visible_ifindex=visible))
 
     def _connect_hidden_end(self, device: Device, name: str, ifindex: int) -> None:
-        tc.add_qdisc(self._netlink, ifindex, plumbing.SENDING_BLOCK)
+        tc.add_qdisc(self._netlink, ifindex, plumbing.SENDING_BLOCK, egress=False)
         set_offloads(self._netlink, name, Offloads.ALL if device.offloads else Offloads.NONE)
 
     def _guard(self, name: str, ifindex: int) -> None:

@@ -94,17 +94,24 @@ def devices_with_filters(netlink: Netlink) -> set[int]:
 
 
 @functools.cache
-def _qdisc(ingress_block: int | None) -> bytes:
-    attributes: list[tuple[str, Any]] = [("TCA_KIND", "clsact")]
+def _qdisc(ingress_block: int | None, egress: bool) -> bytes:
+    attributes: list[tuple[str, Any]] = [("TCA_KIND", "clsact" if egress else "ingress")]
     if ingress_block:
         attributes.append(("TCA_INGRESS_BLOCK", ingress_block))
     return message(_Message, attributes, **_CLSACT)
 
 
-def add_qdisc(netlink: Netlink, ifindex: int, ingress_block: int | None = None) -> bool:
-    """Says whether it made one: the device may have one already."""
+def add_qdisc(
+    netlink: Netlink, ifindex: int, ingress_block: int | None = None, *, egress: bool = True
+) -> bool:
+    """Says whether it made one: the device may have one already.
+
+    The kernel compares each new hook with all others, so a device that is ours alone gets none for egress.
+    """
     try:
-        netlink.request(RTM_NEWQDISC, for_device(_qdisc(ingress_block), ifindex), NLM_F_CREATE | NLM_F_EXCL)
+        netlink.request(
+            RTM_NEWQDISC, for_device(_qdisc(ingress_block, egress), ifindex), NLM_F_CREATE | NLM_F_EXCL
+        )
     except FileExistsError:
         return False
     except FileNotFoundError:
