@@ -198,7 +198,7 @@ def test_what_someone_removes_is_put_back(lab):
     a, b = lab.hosts
     connect(lab)
     b.run("tc", "qdisc", "del", "dev", "eth0", "clsact")
-    b.run("tc", "qdisc", "del", "dev", "stt0_sys", "clsact")
+    b.run("tc", "qdisc", "del", "dev", "stt0_sys", "ingress")
     b.ip("link delete stt_exit_sys", "link delete stt_tso_sys")
     exchange(a, b)
 

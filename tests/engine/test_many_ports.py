@@ -91,7 +91,7 @@ def test_a_device_damaged_before_its_port_is_set_is_repaired(engine, damage):
 
 
 def test_a_device_that_cannot_be_guarded_is_removed(engine, monkeypatch):
-    def refuse(*_):
+    def refuse(*_, **__):
         raise OSError(12, "no memory")
 
     before = device_names()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import logging
 import signal
 import socket
@@ -31,12 +30,6 @@ from ovs_stt.vport.listener import RELAY_SOCKET
 log = logging.getLogger(__name__)
 
 
-def _collect_garbage_rarely() -> None:
-    """A large OVSDB message is many thousands of new objects with no cycle, and ovs-vsctl waits for it."""
-    gc.freeze()
-    gc.set_threshold(50_000)
-
-
 class Daemon:
     """Its caller owns the run directory."""
 
@@ -52,7 +45,6 @@ class Daemon:
         metrics_at: tuple[Address, int] | None,
     ) -> None:
         start_logging(sys.stderr)
-        _collect_garbage_rarely()
         with contextlib.ExitStack() as undo:
             server = undo.enter_context(contextlib.closing(Server()))
             undo.enter_context(self._stop_on_signals(server))
