@@ -7,6 +7,7 @@ from contextlib import closing
 
 import pytest
 
+from ovs_stt.engine.host.sockets import SO_RCVBUFFORCE
 from ovs_stt.lab import PROFILES
 from tests.engine.pair import (
     DEVICE,
@@ -37,8 +38,6 @@ from tests.support import (
 )
 from tests.support.traffic import UDP_SEGMENT
 from tests.wire.packet_socket import PacketSocket
-
-SO_RCVBUFFORCE = 33
 
 
 def remotes(lab, outer):

@@ -6,14 +6,14 @@ import itertools
 import socket
 import struct
 
+from ovs_stt.engine.host.sockets import ETH_P_ALL, SO_ATTACH_FILTER, SO_RCVBUFFORCE
 from ovs_stt.lab.process import run_command
 from ovs_stt.lab.tools import find_tool
 
 # From asm-generic/socket.h, linux/if_packet.h and linux/if_arp.h.
-_SO_ATTACH_FILTER, _SO_TIMESTAMP, _SO_RCVBUFFORCE = 26, 29, 33
+_SO_TIMESTAMP = 29
 _SOL_PACKET, _PACKET_STATISTICS, _PACKET_AUXDATA = 263, 6, 8
 _TP_STATUS_VLAN_VALID = 0x10
-_ETH_P_ALL = 3
 _ARPHRD_NONE = 0xFFFE
 
 _LINKTYPE_ETHERNET, _LINKTYPE_RAW = 1, 101
@@ -61,12 +61,12 @@ class Capture:
 
     def __enter__(self):
         self._socket = self._namespace.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK)
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, _QUEUE_BYTES)
+        self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _QUEUE_BYTES)
         self._socket.setsockopt(socket.SOL_SOCKET, _SO_TIMESTAMP, 1)
         self._socket.setsockopt(_SOL_PACKET, _PACKET_AUXDATA, 1)
         if self._expression:
             self._attach_filter()
-        self._socket.bind((self._device, _ETH_P_ALL))
+        self._socket.bind((self._device, ETH_P_ALL))
         link_type = _LINKTYPE_RAW if self._socket.getsockname()[3] == _ARPHRD_NONE else _LINKTYPE_ETHERNET
         self.path.write_bytes(struct.pack("=IHHiIII", 0xA1B2C3D4, 2, 4, 0, 0, _LONGEST_PACKET, link_type))
         return self
@@ -93,7 +93,7 @@ class Capture:
             b"".join(struct.pack("HBBI", *map(int, line.split())) for line in lines)
         )
         program = struct.pack("HP", len(lines), ctypes.addressof(code))
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
+        self._socket.setsockopt(socket.SOL_SOCKET, SO_ATTACH_FILTER, program)
 
     def _collect(self):
         with self.path.open("ab") as file:

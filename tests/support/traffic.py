@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from ovs_stt.engine.host.sockets import SO_RCVBUFFORCE
 from tests.support.patience import IN_GUEST, PATIENCE
 
 # Empty, odd, around the largest that fits one STT segment, full size, and fragmented.
@@ -16,7 +17,6 @@ UDP_SEGMENT = 103
 # Around the shortest TCP packets that need no padding, and the longest that fit one STT segment.
 MESSAGE_SIZES = (*range(1, 42), 700, *range(1330, 1400, 2), 1448)
 
-_SO_RCVBUFFORCE = 33
 _ECHO = {socket.AF_INET: (socket.IPPROTO_ICMP, 8), socket.AF_INET6: (socket.IPPROTO_ICMPV6, 128)}
 _ECHO_HEADER = struct.Struct("!BBHHH")
 _CHECKSUM_ERRORS = (
@@ -130,7 +130,7 @@ def send_udp_trains(client, server, address, size, timeout=PATIENCE):
     expected = [train[start : start + size] for train in trains for start in range(0, len(train), size)]
     kind = _family(address), socket.SOCK_DGRAM
     with client.socket(*kind) as near, server.socket(*kind) as far:
-        far.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 22)
+        far.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 22)
         far.settimeout(timeout)
         far.bind((address, 0))
         near.setsockopt(socket.SOL_UDP, UDP_SEGMENT, size)

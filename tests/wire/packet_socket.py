@@ -5,13 +5,12 @@ import socket
 import struct
 from dataclasses import dataclass
 
+from ovs_stt.engine.host.sockets import ETH_P_ALL, SO_RCVBUFFORCE
 from ovs_stt.protocol import Offload
 
-# From asm-generic/socket.h, linux/if_packet.h and linux/virtio_net.h.
-_SO_RCVBUFFORCE = 33
+# From linux/if_packet.h and linux/virtio_net.h.
 _SOL_PACKET, _PACKET_AUXDATA, _PACKET_VNET_HDR, _PACKET_IGNORE_OUTGOING = 263, 8, 15, 23
 _TP_STATUS_VLAN_VALID = 0x10
-_ETH_P_ALL = 3
 _VIRTIO_HEADER = struct.Struct("=BBHHHH")
 _NEEDS_CSUM, _DATA_VALID = 1, 2
 _GSO_TCPV4, _GSO_TCPV6, _GSO_UDP_L4, _GSO_ECN = 1, 4, 5, 0x80
@@ -39,10 +38,10 @@ class PacketSocket:
     def __init__(self, namespace, device):
         self._device = device
         self._socket = namespace.socket(socket.AF_PACKET, socket.SOCK_RAW)
-        self._socket.setsockopt(socket.SOL_SOCKET, _SO_RCVBUFFORCE, 1 << 27)
+        self._socket.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 1 << 27)
         for option in _PACKET_AUXDATA, _PACKET_VNET_HDR, _PACKET_IGNORE_OUTGOING:
             self._socket.setsockopt(_SOL_PACKET, option, 1)
-        self._socket.bind((device, _ETH_P_ALL))
+        self._socket.bind((device, ETH_P_ALL))
 
     def close(self):
         self._socket.close()

@@ -19,6 +19,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Final
 
+from ovs_stt.engine.host.sockets import ETH_P_ALL, SO_ATTACH_FILTER
 from ovs_stt.engine.spec import Address
 from ovs_stt.errors import SttError
 from ovs_stt.protocol import checksum
@@ -30,7 +31,6 @@ _ANSWER: Final = b"echostt?"
 _WAITS: Final = (0.3, 0.6, 1.1)
 
 _TCP_SYN, _TCP_RST, _TCP_ACK_PSH = 0x02, 0x04, 0x18
-_ETH_P_ALL, _SO_ATTACH_FILTER = 3, 26
 # IP_MTU_DISCOVER and IPV6_MTU_DISCOVER, set to PMTUDISC_DO.
 _NEVER_FRAGMENT: Final = {4: (socket.IPPROTO_IP, 10, 2), 6: (socket.IPPROTO_IPV6, 23, 2)}
 _PING: Final = struct.Struct("!B3xHH?")
@@ -166,14 +166,14 @@ class Prober:
     def _listen(self) -> socket.socket:
         """A packet socket, since it sees the answers before our own engine and firewall drop them."""
         try:
-            listener = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(_ETH_P_ALL))
+            listener = socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(ETH_P_ALL))
         except PermissionError:
             raise SttError("no permission to send probes: run this as root") from None
         program = self._socket_filter()
         instructions = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in program))
         listener.setsockopt(
             socket.SOL_SOCKET,
-            _SO_ATTACH_FILTER,
+            SO_ATTACH_FILTER,
             struct.pack("HP", len(program), ctypes.addressof(instructions)),
         )
         # On a busy host the buffer filled up before the filter was in place.

@@ -13,6 +13,7 @@ from typing import Any, Final
 from pyroute2 import IPRoute
 from pyroute2.netlink.exceptions import NetlinkError
 
+from ovs_stt.engine.host import links
 from ovs_stt.engine.spec import Address, GeneveCarrier
 from ovs_stt.errors import SttError
 from ovs_stt.vport.disguise import HELPER_BRIDGE, HELPER_MAC, HELPER_PORT
@@ -52,11 +53,7 @@ def carrier(udp_port: int) -> GeneveCarrier:
 
 
 def exists(name: str) -> bool:
-    try:
-        socket.if_nametoindex(name)
-    except OSError:
-        return False
-    return True
+    return links.index_of(name) is not None
 
 
 def any_exists() -> bool:
