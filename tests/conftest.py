@@ -5,10 +5,10 @@ from contextlib import ExitStack
 import pytest
 
 from ovs_stt.lab import Lab
-from tests.guest.runner.inside import InsidePlugin
-from tests.guest.runner.outside import OutsidePlugin
-from tests.guest.runner.selection import SelectionPlugin, add_options
 from tests.support import IN_GUEST
+from tests.tools.guest.runner.inside import InsidePlugin
+from tests.tools.guest.runner.outside import OutsidePlugin
+from tests.tools.guest.runner.selection import SelectionPlugin, add_options
 
 _LOG_LINES_SHOWN = 20
 

@@ -15,8 +15,8 @@ from ovs_stt.errors import SttError
 
 # The lab is imported where it is used: shell completion loads this module too.
 if TYPE_CHECKING:
-    from ovs_stt.lab.bench.report import Report
-    from ovs_stt.lab.bench.settings import Settings
+    from ovs_stt.bench.report import Report
+    from ovs_stt.bench.settings import Settings
 
 Number = TypeVar("Number", int, float)
 
@@ -24,7 +24,7 @@ _EXAMPLES: Final = """\
 examples:
   ovs-stt bench                        bulk TCP on every link profile
   ovs-stt bench rr1 udp64 tcp1-wire    some rows
-  ovs-stt bench count                  instructions on the kernel datapath, in QEMU
+  ovs-stt bench count                  instructions on the kernel datapath, from a checkout
   ovs-stt bench --all --output result.json --chart result.svg
   ovs-stt bench --load result.json --markdown
 
@@ -86,9 +86,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ovs_stt.lab.bench import chart, remote, rows, table
-    from ovs_stt.lab.bench.report import Report
-    from ovs_stt.lab.bench.run import check_machine
+    from ovs_stt.bench import chart, remote, rows, table
+    from ovs_stt.bench.report import Report
+    from ovs_stt.bench.run import check_machine
 
     if args.rows and (args.all or args.list or args.load or args.serve):
         raise SttError("row names do not go with --all, --list, --load or --serve; leave one of them out")
@@ -114,19 +114,20 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _measure(args: argparse.Namespace) -> Report:
-    from ovs_stt.lab.bench import remote, rows
-    from ovs_stt.lab.bench.counted.outside import Counting
-    from ovs_stt.lab.bench.run import check_machine, run_benchmark
+    from ovs_stt.bench import remote, rows
+    from ovs_stt.bench.counted import load_counter
+    from ovs_stt.bench.run import check_machine, run_benchmark
 
     settings = _settings(args)
     choices = {
         name: value for name in ("only", "profile_folder", "daemon_from") if (value := getattr(args, name))
     }
-    if choices and not any(name.startswith("count") for name in args.rows):
+    is_counted = any(name.startswith("count") for name in args.rows)
+    if choices and not is_counted:
         raise SttError(
             "--only, --profile and --daemon-from are for counted rows; name one, such as count-tcp"
         )
-    counting = Counting(**choices)
+    counter = load_counter(**choices) if is_counted else None
     if args.peer:
         workloads = remote.select(remote.PORTABLE if args.all else args.rows or rows.HEADLINE)
         _check_chart(args, [workload.name for workload in workloads])
@@ -137,11 +138,11 @@ def _measure(args: argparse.Namespace) -> Report:
     chosen = rows.TIMED_ROWS if args.all else rows.select(args.rows or rows.HEADLINE, args.alone)
     _check_chart(args, [row.name for row in chosen])
     check_machine(settings)
-    return run_benchmark(chosen, settings, sys.stderr, counting=counting)
+    return run_benchmark(chosen, settings, sys.stderr, counter=counter)
 
 
 def _settings(args: argparse.Namespace) -> Settings:
-    from ovs_stt.lab.bench.settings import Settings
+    from ovs_stt.bench.settings import Settings
 
     # On a real link TCP needs longer to reach its speed.
     defaults = Settings(seconds=2, rounds=3) if args.peer else Settings()
@@ -150,7 +151,7 @@ def _settings(args: argparse.Namespace) -> Settings:
 
 
 def _check_chart(args: argparse.Namespace, row_names: Sequence[str]) -> None:
-    from ovs_stt.lab.bench import chart
+    from ovs_stt.bench import chart
 
     if args.chart and not any(map(chart.is_charted, row_names)):
         raise SttError(f"--chart draws {chart.TIMED} and {chart.COUNTED}; add {chart.TIMED} to the rows")

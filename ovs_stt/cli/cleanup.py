@@ -6,7 +6,7 @@ import argparse
 import contextlib
 
 from ovs_stt.daemon.pidfile import own_rundir
-from ovs_stt.rundir import find_rundir
+from ovs_stt.ovs.rundir import find_rundir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

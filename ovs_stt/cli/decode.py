@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from io import BufferedReader
 from typing import Any, BinaryIO
 
-from ovs_stt.cli.capture.decoder import Decoded, Decoder, Problem
-from ovs_stt.cli.capture.describe import as_line, frame_as_json, plural, problem_as_json
-from ovs_stt.cli.capture.pcap import CaptureError, Packet, PcapWriter, read_packets
+from ovs_stt.decode.decoder import Decoded, Decoder, Problem
+from ovs_stt.decode.describe import as_line, frame_as_json, plural, problem_as_json
+from ovs_stt.decode.pcap import CaptureError, Packet, PcapWriter, read_packets
 from ovs_stt.errors import SttError
 from ovs_stt.protocol import DEFAULT_PORT, DropReason
 

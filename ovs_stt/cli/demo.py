@@ -10,7 +10,7 @@ from typing import Final
 
 from ovs_stt.errors import SttError
 
-# Each is a module of ovs_stt.lab.demo, with `play(stage)`.
+# Each is a module of ovs_stt.demo, with `play(stage)`.
 SCENES: Final = {
     "tunnel": "two switches joined by STT, and its throughput beside VXLAN's",
     "tenants": "three switches and two isolated tenants, on the controller",
@@ -25,12 +25,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # The lab is imported only now: shell completion loads this module too.
-    from ovs_stt.lab.demo.stage import Stage
+    from ovs_stt.demo.stage import Stage
 
     if os.geteuid():
         raise SttError("the demo makes network namespaces, which needs root; run it with sudo")
     stage = Stage(sys.stdout)
     for scene in [args.scene] if args.scene else SCENES:
-        importlib.import_module(f"ovs_stt.lab.demo.{scene}").play(stage)
+        importlib.import_module(f"ovs_stt.demo.{scene}").play(stage)
     stage.say("Done. The demo's namespaces, processes and files are gone.")
     return 0

@@ -11,8 +11,8 @@ from dataclasses import asdict
 from ipaddress import IPv4Address, IPv6Address
 from typing import Final
 
-from ovs_stt.cli.checks.finding import Finding, Level
-from ovs_stt.rundir import find_rundir
+from ovs_stt.doctor.finding import Finding, Level
+from ovs_stt.ovs.rundir import find_rundir
 
 _FORMAT: Final = 1
 _LONGEST_WATCH: Final = 3600
@@ -38,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ovs_stt.cli.checks.examine import examine
+    from ovs_stt.doctor.examine import examine
 
     results = examine(find_rundir(), args.peer, args.watch)
     results.sort(key=lambda result: list(Level).index(result.level))

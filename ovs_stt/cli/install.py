@@ -7,11 +7,11 @@ import shlex
 import sys
 from pathlib import Path
 
-from ovs_stt.accelerator import SETTING, parse_networks
-from ovs_stt.cli.deploy import command, options, plan
-from ovs_stt.cli.deploy.change import ControllerChange, HostChange, Wishes
-from ovs_stt.cli.deploy.files import Tree, is_ours
 from ovs_stt.errors import SttError
+from ovs_stt.install import command, options, plan
+from ovs_stt.install.change import ControllerChange, HostChange, Wishes
+from ovs_stt.install.files import Tree, is_ours
+from ovs_stt.vport.accelerator import SETTING, parse_networks
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Final
 
-from ovs_stt.cli.client import call
-from ovs_stt.rundir import find_rundir
+from ovs_stt.daemon.client import call
+from ovs_stt.ovs.rundir import find_rundir
 
 _ADD_USAGE: Final = """\
 ovs-stt link add NAME remote IP key N [OPTION...]

@@ -5,8 +5,8 @@ from __future__ import annotations
 import argparse
 import json
 
-from ovs_stt.cli.client import call, fetch_report
-from ovs_stt.rundir import find_rundir
+from ovs_stt.daemon.client import call, fetch_report
+from ovs_stt.ovs.rundir import find_rundir
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import argparse
 
-from ovs_stt.cli.deploy import command
-from ovs_stt.cli.deploy.change import ControllerChange, HostChange, Wishes
+from ovs_stt.install import command
+from ovs_stt.install.change import ControllerChange, HostChange, Wishes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

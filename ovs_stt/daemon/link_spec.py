@@ -14,7 +14,7 @@ from typing import Final
 
 from ovs_stt.engine.spec import MetadataBacking, PortSpec
 from ovs_stt.errors import SttError
-from ovs_stt.vport.options import parse_options
+from ovs_stt.relay.options import parse_options
 
 OWNER: Final = "link"
 

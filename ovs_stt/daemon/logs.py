@@ -16,7 +16,11 @@ SECONDS_PER_LINE: Final = 5
 
 _PACKAGE: Final = "ovs_stt"
 # The modules of `vlog/set`, whose names are public, and the packages that log under each.
-_MODULES: Final = {"cli": ("cli", "daemon"), "engine": ("engine", "linux"), "vport": ("vport", "accelerator")}
+_MODULES: Final = {
+    "cli": ("cli", "daemon"),
+    "engine": ("engine", "linux"),
+    "vport": ("vport", "wide_keys", "relay", "ovs"),
+}
 _LEVELS: Final = {
     "off": logging.CRITICAL + 1,
     "emer": logging.CRITICAL,

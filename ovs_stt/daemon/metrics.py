@@ -14,12 +14,12 @@ from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollecto
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ovs_stt.accelerator.metrics import accelerator_metrics
+from ovs_stt.daemon.accelerator_metrics import accelerator_metrics
 from ovs_stt.daemon.report import port_problem
 from ovs_stt.daemon.server import MAX_REQUEST_BYTES, Client
 from ovs_stt.engine.spec import Address
 from ovs_stt.errors import SttError
-from ovs_stt.jsonrpc import ProtocolError
+from ovs_stt.ovs.jsonrpc import ProtocolError
 
 # Scrapes take at most a tenth of a core.
 _REST_FOR_EACH_SECOND: Final = 9

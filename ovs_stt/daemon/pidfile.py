@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.rundir import control_path, pidfile_path
+from ovs_stt.ovs.rundir import control_path, pidfile_path
 
 # `kill` and `ovs-appctl exit` return before the daemon has gone.
 _EXIT_SECONDS: Final = 10

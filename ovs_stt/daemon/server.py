@@ -13,8 +13,8 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Final
 
-from ovs_stt.jsonrpc import ProtocolError
-from ovs_stt.vport.relay.listener import accept
+from ovs_stt.ovs.jsonrpc import ProtocolError
+from ovs_stt.relay.listener import accept
 
 MAX_CLIENTS: Final = 64
 MAX_REQUEST_BYTES: Final = 65536

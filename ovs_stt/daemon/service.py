@@ -21,7 +21,6 @@ from pathlib import Path
 from typing import Any
 
 from ovs_stt import __version__
-from ovs_stt.accelerator.service import AcceleratorService
 from ovs_stt.daemon import systemd, unixctl
 from ovs_stt.daemon.commands import Commands
 from ovs_stt.daemon.logs import start_logging
@@ -30,8 +29,9 @@ from ovs_stt.daemon.server import serve
 from ovs_stt.daemon.strays import SWEEP_SECONDS, RecentStrays
 from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import Address
-from ovs_stt.rundir import RELAY_SOCKET, control_path, listen, pidfile_path
+from ovs_stt.ovs.rundir import RELAY_SOCKET, control_path, listen, pidfile_path
 from ovs_stt.vport import Adapter
+from ovs_stt.vport.accelerator.service import AcceleratorService
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from ovs_stt.daemon.server import MAX_REQUEST_BYTES, Client
 from ovs_stt.errors import SttError
-from ovs_stt.jsonrpc import Framer, ProtocolError
+from ovs_stt.ovs.jsonrpc import Framer, ProtocolError
 
 log = logging.getLogger(__name__)
 

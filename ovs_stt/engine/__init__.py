@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ovs_stt.engine.drops import DROP_REASONS
+from ovs_stt.engine.tables.drops import DROP_REASONS
 
 if TYPE_CHECKING:
     from ovs_stt.engine.core import Engine, cleanup

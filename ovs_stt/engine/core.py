@@ -14,19 +14,20 @@ from collections.abc import Callable, Iterable, Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
-from ovs_stt.engine import claim, counters, internal_devices
+from ovs_stt.engine import claim
 from ovs_stt.engine.accelerator.spec import AcceleratorSpec, AcceleratorStatus
-from ovs_stt.engine.attachments import is_for_switch
-from ovs_stt.engine.datapath import Datapath, check_host, explained
 from ovs_stt.engine.key_path import KeyPath
-from ovs_stt.engine.layout import PathKey, SenderKey
-from ovs_stt.engine.peers import path_key
-from ovs_stt.engine.port_tables import Port
+from ovs_stt.engine.ports.attachments import is_for_switch
 from ovs_stt.engine.reconciler import Reconciler
 from ovs_stt.engine.removal import remove_everything
 from ovs_stt.engine.slow_path import SlowPath
 from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address, PortSpec
 from ovs_stt.engine.status import EngineStatus, PathStatus, PortStatus, Stray
+from ovs_stt.engine.tables import counters, internal_devices
+from ovs_stt.engine.tables.bpf_object import BpfObject, check_host, explained
+from ovs_stt.engine.tables.layout import PathKey, SenderKey
+from ovs_stt.engine.tables.port_tables import Port
+from ovs_stt.engine.underlay.peers import path_key
 from ovs_stt.engine.worker import Worker
 from ovs_stt.errors import SttError
 from ovs_stt.linux.view import HostView
@@ -60,7 +61,7 @@ class Engine:
             self._claim = undo.enter_context(claim.claim_namespace())
             host = self._host = undo.enter_context(contextlib.closing(HostView()))
             with internal_devices.running_maps(host) as running:
-                datapath = self._datapath = undo.enter_context(contextlib.closing(Datapath(running)))
+                datapath = self._datapath = undo.enter_context(contextlib.closing(BpfObject(running)))
             undo.callback(self._remove_if_unused)
             self._slow_drops = counters.SlowDrops(datapath)
             self._device_drops = counters.DeviceDrops(host, datapath, self._slow_drops)

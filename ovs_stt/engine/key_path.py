@@ -17,10 +17,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Final
 
-from ovs_stt.engine.datapath import Datapath
-from ovs_stt.engine.layout import FIRST, INDEX
 from ovs_stt.engine.spec import LOOP_MARK, OVN_OPTION, WIDE_KEY_ID, WIDE_KEY_OPTION
 from ovs_stt.engine.status import KeyTarget
+from ovs_stt.engine.tables.bpf_object import BpfObject
+from ovs_stt.engine.tables.layout import FIRST, INDEX
 from ovs_stt.errors import SttError
 from ovs_stt.linux import mirred, tc
 from ovs_stt.linux.netlink import Netlink
@@ -96,7 +96,7 @@ def remove_filters(netlink: Netlink) -> list[str]:
 class KeyPath:
     """Any thread may call it. What it cannot set up becomes its `failure`, and `repair` tries again."""
 
-    def __init__(self, host: HostView, datapath: Datapath, lock: AbstractContextManager[object]) -> None:
+    def __init__(self, host: HostView, datapath: BpfObject, lock: AbstractContextManager[object]) -> None:
         self._host = host
         self._datapath = datapath
         self._lock = lock

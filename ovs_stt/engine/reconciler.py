@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterator, Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
-from ovs_stt.engine import internal_devices
 from ovs_stt.engine.accelerator.control import Accelerator
-from ovs_stt.engine.datapath import Datapath
-from ovs_stt.engine.device_index import DeviceIndex
 from ovs_stt.engine.key_path import KeyPath
-from ovs_stt.engine.layout import PathKey, SenderKey
-from ovs_stt.engine.peers import Peers
-from ovs_stt.engine.ports import Ports
+from ovs_stt.engine.ports.device_index import DeviceIndex
+from ovs_stt.engine.ports.registry import Ports
+from ovs_stt.engine.ports.wanted import WantedPorts
 from ovs_stt.engine.slow_path import SlowPath
-from ovs_stt.engine.wanted import WantedPorts
+from ovs_stt.engine.tables import internal_devices
+from ovs_stt.engine.tables.bpf_object import BpfObject
+from ovs_stt.engine.tables.layout import PathKey, SenderKey
+from ovs_stt.engine.underlay.peers import Peers
 from ovs_stt.engine.worker import CpuShare
 from ovs_stt.errors import SttError
 from ovs_stt.linux import routes, tc
@@ -45,7 +45,7 @@ class Reconciler:
     def __init__(
         self,
         host: HostView,
-        datapath: Datapath,
+        datapath: BpfObject,
         slow_path: SlowPath,
         key_path: KeyPath,
         allow: Sequence[IPv4Network | IPv6Network],

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from ovs_stt.engine import internal_devices, key_path, layout, records
-from ovs_stt.engine.attachments import is_hidden_end
-from ovs_stt.engine.datapath import state_format
+from ovs_stt.engine import key_path
+from ovs_stt.engine.ports.attachments import is_hidden_end
 from ovs_stt.engine.spec import MetadataBacking
+from ovs_stt.engine.tables import internal_devices, layout, records
+from ovs_stt.engine.tables.bpf_object import state_format
 from ovs_stt.linux import links, routes, tc
 from ovs_stt.linux.view import HostView
 

@@ -16,10 +16,10 @@ from collections import Counter, deque
 from collections.abc import Callable
 from typing import Final
 
-from ovs_stt.engine import layout
-from ovs_stt.engine.datapath import Datapath
-from ovs_stt.engine.internal_devices import SLOW_DEVICE
-from ovs_stt.engine.layout import PathKey, SenderKey, UpcallKind
+from ovs_stt.engine.tables import layout
+from ovs_stt.engine.tables.bpf_object import BpfObject
+from ovs_stt.engine.tables.internal_devices import SLOW_DEVICE
+from ovs_stt.engine.tables.layout import PathKey, SenderKey, UpcallKind
 from ovs_stt.linux.ring_buffer import RingBuffer
 from ovs_stt.linux.sockets import ETH_P_ALL, SO_RCVBUFFORCE
 from ovs_stt.protocol import Drop, Frame, FrameHeader, TunnelInfo
@@ -39,7 +39,7 @@ _FINISHED_ETHERTYPE: Final = 0x88B6
 
 
 class SlowPath:
-    def __init__(self, datapath: Datapath, on_lookup: Callable[[], None]) -> None:
+    def __init__(self, datapath: BpfObject, on_lookup: Callable[[], None]) -> None:
         self._frames = RingBuffer(datapath["stt_slow_frames"], _BATCH)
         self._tunnels = datapath["stt_slow_ends"]
         self._tunnel_numbers = itertools.count(time.monotonic_ns())

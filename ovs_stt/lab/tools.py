@@ -7,10 +7,7 @@ from ovs_stt.errors import SttError
 
 _DEBIAN_PACKAGES = {
     "bridge": "iproute2",
-    "busybox": "busybox-static",
-    "depmod": "kmod",
     "ip": "iproute2",
-    "modprobe": "kmod",
     "nft": "nftables",
     "ovs-appctl": "openvswitch-switch",
     "ovs-dpctl": "openvswitch-switch",
@@ -20,9 +17,7 @@ _DEBIAN_PACKAGES = {
     "ovsdb-client": "openvswitch-switch",
     "ovsdb-server": "openvswitch-switch",
     "ovsdb-tool": "openvswitch-switch",
-    "perf": "linux-perf",
     "ping": "iputils-ping",
-    "qemu-system-x86_64": "qemu-system-x86",
     "setpriv": "util-linux",
     "ss": "iproute2",
     "tc": "iproute2",

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
-from ovs_stt.rundir import DATABASE_SOCKET, is_listening
-from ovs_stt.vport.plan import Answer, Request, Wanted
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, is_listening
+from ovs_stt.relay.plan import Answer, Request, Wanted
+from ovs_stt.relay.server import Relay
 from ovs_stt.vport.planner import Planner
-from ovs_stt.vport.relay.server import Relay
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine

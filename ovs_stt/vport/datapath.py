@@ -15,7 +15,7 @@ from typing import Final
 
 from ovs_stt.engine.spec import FLOW, Attachment, PortSpec
 from ovs_stt.errors import SttError
-from ovs_stt.vport.plan import HiddenBridge, Request, ShownType, Wanted
+from ovs_stt.relay.plan import HiddenBridge, Request, ShownType, Wanted
 
 # Above the ports that Linux hands out to clients.
 BACKING_UDP_PORTS: Final = range(61440, 65536)

@@ -18,10 +18,10 @@ from ovs_stt.engine.spec import FLOW, LOOP_MARK, Attachment, Device, PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.linux import links
 from ovs_stt.linux.nftables import UdpBlock
+from ovs_stt.relay.options import OWNER
+from ovs_stt.relay.plan import Answer, HiddenBridge, Plan, PlannedPort, Request, ShownType, Wanted
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts
 from ovs_stt.vport.kernel.support import KernelSupport
-from ovs_stt.vport.options import OWNER
-from ovs_stt.vport.plan import Answer, HiddenBridge, Plan, PlannedPort, Request, ShownType, Wanted
 from ovs_stt.vport.userspace.support import UserspaceSupport
 
 if TYPE_CHECKING:

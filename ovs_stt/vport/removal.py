@@ -12,15 +12,15 @@ from ovs_stt.engine.spec import LOOP_MARK
 from ovs_stt.errors import SttError
 from ovs_stt.linux import vports
 from ovs_stt.linux.nftables import TABLE, UdpBlock
-from ovs_stt.rundir import DATABASE_SOCKET, KEEPER_SOCKET, RELAY_SOCKET, is_listening
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, KEEPER_SOCKET, RELAY_SOCKET, is_listening
+from ovs_stt.relay.keeper import take_over
+from ovs_stt.relay.plan import Answer, Plan, Request
+from ovs_stt.relay.server import Relay
+from ovs_stt.relay.session import State
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX
-from ovs_stt.vport.kernel.watcher import HELPER_BRIDGE
-from ovs_stt.vport.plan import Answer, Plan, Request
-from ovs_stt.vport.relay.keeper import take_over
-from ovs_stt.vport.relay.server import Relay
-from ovs_stt.vport.relay.session import State
 from ovs_stt.vport.userspace import devices
 from ovs_stt.vport.userspace.support import UserspaceSupport
+from ovs_stt.wide_keys.watcher import HELPER_BRIDGE
 
 # A switch that has lost the relay tries again at least every 8 seconds.
 _SWITCH_TIMEOUT: Final = 12.0

@@ -2,13 +2,13 @@
 
 import subprocess
 
+from ovs_stt.bench.report import Report
+from ovs_stt.bench.results import Result, Series
+from ovs_stt.bench.rounds import BARE, STT, VXLAN
+from ovs_stt.bench.settings import Settings
+from ovs_stt.bench.targets import Judge
+from ovs_stt.bench.workloads import WORKLOADS
 from ovs_stt.lab import STT_COMMAND
-from ovs_stt.lab.bench.report import Report
-from ovs_stt.lab.bench.results import Result, Series
-from ovs_stt.lab.bench.rounds import BARE, STT, VXLAN
-from ovs_stt.lab.bench.settings import Settings
-from ovs_stt.lab.bench.targets import Judge
-from ovs_stt.lab.bench.workloads import WORKLOADS
 
 MACHINE = {
     "cpu": "Model <1> & Co",

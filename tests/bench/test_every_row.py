@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ovs_stt.lab.bench.rows import ALL_ROWS
+from ovs_stt.bench.rows import ALL_ROWS
 from tests.bench.support import ovs_stt
 
 # One run serves every test here, and counts against the first.

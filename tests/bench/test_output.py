@@ -5,9 +5,9 @@ from xml.etree import ElementTree
 
 import pytest
 
-from ovs_stt.lab.bench.report import Report
-from ovs_stt.lab.bench.results import Result
-from ovs_stt.lab.bench.table import number
+from ovs_stt.bench.report import Report
+from ovs_stt.bench.results import Result
+from ovs_stt.bench.table import number
 from tests.bench.support import judged, ovs_stt, row
 
 SVG = "{http://www.w3.org/2000/svg}"

@@ -7,16 +7,16 @@ from functools import partial
 
 import pytest
 
+from ovs_stt.bench import rows
+from ovs_stt.bench.calibration import Contender, best_route
+from ovs_stt.bench.end import Route
+from ovs_stt.bench.progress import Progress
+from ovs_stt.bench.results import Result, Series
+from ovs_stt.bench.rounds import compare
+from ovs_stt.bench.settings import Settings
+from ovs_stt.bench.traffic import Sample, Traffic
+from ovs_stt.bench.workloads import Workload
 from ovs_stt.errors import SttError
-from ovs_stt.lab.bench import rows
-from ovs_stt.lab.bench.calibration import Contender, best_route
-from ovs_stt.lab.bench.end import Route
-from ovs_stt.lab.bench.progress import Progress
-from ovs_stt.lab.bench.results import Result, Series
-from ovs_stt.lab.bench.rounds import compare
-from ovs_stt.lab.bench.settings import Settings
-from ovs_stt.lab.bench.traffic import Sample, Traffic
-from ovs_stt.lab.bench.workloads import Workload
 
 pytestmark = pytest.mark.unit
 

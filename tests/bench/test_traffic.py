@@ -6,14 +6,14 @@ from contextlib import ExitStack
 
 import pytest
 
+from ovs_stt.bench import switched
+from ovs_stt.bench.contenders import Link, cpus, route_between
+from ovs_stt.bench.port_scale import time_adding
+from ovs_stt.bench.settings import Settings
+from ovs_stt.bench.traffic import Bulk, Datagrams, Flood, RequestResponse
 from ovs_stt.errors import SttError
-from ovs_stt.lab.bench import switched
-from ovs_stt.lab.bench.contenders import Link, cpus, route_between
-from ovs_stt.lab.bench.port_scale import time_adding
-from ovs_stt.lab.bench.settings import Settings
-from ovs_stt.lab.bench.traffic import Bulk, Datagrams, Flood, RequestResponse
+from tests.engine.wire.rig import on_cpu
 from tests.support import stack_counters
-from tests.wire.rig import on_cpu
 
 SHORT = Settings(seconds=0.2)
 

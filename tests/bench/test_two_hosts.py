@@ -6,9 +6,9 @@ from contextlib import closing
 
 import pytest
 
+from ovs_stt.bench.channel import Channel
+from ovs_stt.bench.remote import CONTROL_PORT, TOKEN_VARIABLE
 from ovs_stt.lab import STT_COMMAND, wait_until
-from ovs_stt.lab.bench.channel import Channel
-from ovs_stt.lab.bench.remote import CONTROL_PORT, TOKEN_VARIABLE
 
 SECRET = {TOKEN_VARIABLE: "a shared secret"}
 

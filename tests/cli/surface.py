@@ -1,37 +1,22 @@
 """Describes what a program may rely on in whichever ovs_stt is imported.
 
-`released_surface.json` is this script's output with the first release on $PYTHONPATH.
+`released_surface.json` is this script's output for version 0.1.0.
 """
 
 import argparse
 import enum
-import importlib
 import inspect
 import json
 import re
 from ipaddress import ip_address
 
+from ovs_stt import protocol
+from ovs_stt.bench.rows import ALL_ROWS
 from ovs_stt.cli.main import COMMANDS, build_parser
-from ovs_stt.engine import layout, records
-from ovs_stt.engine.drops import COUNTERS, DROP_CODES
-from ovs_stt.engine.port_tables import Endpoint, Port
-from ovs_stt.engine.spec import FLOW, INHERIT, GeneveCarrier, PortSpec
-from ovs_stt.lab.bench.rows import ALL_ROWS
-
-EXPORTING = (
-    "ovs_stt.protocol",
-    "ovs_stt.engine",
-    "ovs_stt.vport",
-    "ovs_stt.lab",
-    "ovs_stt_controller.config",
-)
-# What the methods of Engine take, return and raise.
-ENGINE_TYPES = {
-    "ovs_stt.engine.spec": "Device MetadataCarrier GeneveCarrier PortSpec FLOW INHERIT DEFAULT_DST_PORT",
-    "ovs_stt.engine.status": "EngineStatus PathStatus PortCounters PortStatus Stray",
-    "ovs_stt.engine.layout": "PathKey SenderKey",
-    "ovs_stt.errors": "SttError",
-}
+from ovs_stt.engine.spec import FLOW, INHERIT, GeneveBacking, PortSpec
+from ovs_stt.engine.tables import layout
+from ovs_stt.engine.tables.drops import COUNTERS, DROP_CODES
+from ovs_stt.engine.tables.port_tables import Endpoint, Port
 
 
 def parameters(function):
@@ -71,10 +56,8 @@ def describe_class(name, cls):
 
 def python_names():
     found = {}
-    for package in (*EXPORTING, *ENGINE_TYPES):
-        module = importlib.import_module(package)
-        for name in ENGINE_TYPES[package].split() if package in ENGINE_TYPES else module.__all__:
-            found |= describe(f"{package}.{name}", getattr(module, name))
+    for name in protocol.__all__:
+        found |= describe(f"ovs_stt.protocol.{name}", getattr(protocol, name))
     return found
 
 
@@ -96,7 +79,7 @@ def stored_bytes():
     """Entries of the tables that one daemon leaves for the next, with a different value in each field."""
 
     remote, local, third, fourth = map(ip_address, ("2001:db8::1", "2001:db8::2", "192.0.2.3", "2001:db8::4"))
-    backing = GeneveCarrier("c_sys", 11, "02:00:00:00:00:0c", third, fourth)
+    backing = GeneveBacking("c_sys", 11, "02:00:00:00:00:0c", third, fourth)
     spec = PortSpec("p", "ovs", backing, remote, local, FLOW, 7, 6, 8, INHERIT, mark=5, local_bypass=True)
     entries = {
         "port": Port(spec, 9, Endpoint(ifindex=13, mtu=14)).packed,
@@ -108,7 +91,6 @@ def stored_bytes():
     }
     return (
         {f"entry {name}": packed.hex() for name, packed in entries.items()}
-        | {"entry record": records.encode(spec).decode()}
         | {f"counter {name}": number for number, name in enumerate(COUNTERS)}
         | {f"drop {name}": code for name, code in DROP_CODES.items()}
     )

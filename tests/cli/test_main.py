@@ -79,7 +79,7 @@ def test_clients_import_nothing_heavy(command):
     script = "import sys; from ovs_stt.cli.main import main; main(sys.argv[1:]); print(*sys.modules)"
     result = subprocess.run([sys.executable, "-c", script, *command.split()], capture_output=True, text=True)
     modules = set(result.stdout.split())
-    assert "ovs_stt.cli.client" in modules
+    assert "ovs_stt.daemon.client" in modules
     assert not modules & {"pyroute2", "ovs", "ctypes", "asyncio", "ovs_stt.engine.core", "ovs_stt.vport"}
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from ovs_stt.cli import checks
+from ovs_stt import doctor
 from ovs_stt.cli.main import COMMANDS
 from ovs_stt.engine import DROP_REASONS
 
@@ -24,7 +24,7 @@ def test_every_command_is_listed():
 
 
 def test_every_drop_reason_and_finding_is_explained():
-    source = "".join(path.read_text() for path in Path(checks.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(doctor.__file__).parent.glob("*.py"))
     findings = set(re.findall(r'Level\.(?:NOTE|WARNING|ERROR),\s+"(\w+)"', source))
     assert "stateful_firewall" in findings
     assert missing_from("troubleshooting.md", [*DROP_REASONS, *findings]) == []

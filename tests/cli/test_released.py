@@ -1,4 +1,4 @@
-"""A program or script that was written against the first release still works."""
+"""A program or script that was written against version 0.1.0 still works."""
 
 import importlib.util
 import json
@@ -7,15 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from ovs_stt.cli import checks
+from ovs_stt import doctor
 from ovs_stt.daemon import logs
 from ovs_stt.daemon.commands import Commands
 from ovs_stt.daemon.metrics import Metrics
 from ovs_stt.daemon.report import build_report
-from ovs_stt.engine.drops import COUNTERS, DROP_REASONS
 from ovs_stt.engine.status import EngineStatus, PathStatus, PortCounters, PortStatus, Stray
+from ovs_stt.engine.tables.drops import COUNTERS, DROP_REASONS
+from ovs_stt.relay.options import parse_options
 from ovs_stt.vport import Adapter
-from ovs_stt.vport.options import parse_options
 from tests.cli.surface import surface
 
 pytestmark = pytest.mark.unit
@@ -112,7 +112,7 @@ def test_port_options():
 
 
 def test_findings():
-    source = "".join(path.read_text() for path in Path(checks.__file__).parent.glob("*.py"))
+    source = "".join(path.read_text() for path in Path(doctor.__file__).parent.glob("*.py"))
     assert [name for name in FINDINGS.split() if f'"{name}"' not in source] == []
 
 

@@ -5,7 +5,7 @@ import sys
 from collections import deque
 from ipaddress import ip_address
 
-from ovs_stt.lab.bench.simulated_switch import SimulatedSwitch
+from ovs_stt.bench.simulated_switch import SimulatedSwitch
 from ovs_stt_controller.config import Endpoint
 from ovs_stt_controller.openflow import messages
 from ovs_stt_controller.openflow.messages import Message

@@ -2,9 +2,9 @@
 
 import io
 
-from ovs_stt.lab.bench import controller_scale
-from ovs_stt.lab.bench.progress import Progress
-from ovs_stt.lab.bench.settings import Settings
+from ovs_stt.bench import controller_scale
+from ovs_stt.bench.progress import Progress
+from ovs_stt.bench.settings import Settings
 
 
 def test_the_row_times_until_every_port_and_peer_has_its_flows(monkeypatch):

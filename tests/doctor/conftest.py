@@ -1,6 +1,6 @@
 import pytest
 
-from ovs_stt.cli.checks import peers, probe
+from ovs_stt.doctor import peers, probe
 from tests.doctor.helpers import doctor
 from tests.support import IN_GUEST
 from tests.support.commands import start_tunnel

@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 
-from ovs_stt.cli.checks import examine
+from ovs_stt.doctor import examine
 from ovs_stt.lab import STT_COMMAND
 from tests.doctor.helpers import apply_fix, doctor, only, problems
 from tests.support import Capture, can_ping, emulated_nics, exchange_tcp, ping, report
@@ -45,7 +45,7 @@ def test_a_daemon_that_hangs(tunnel):
     a, _ = tunnel
     a.daemon.process.send_signal(signal.SIGSTOP)
     try:
-        with mock.patch("ovs_stt.cli.client._REPLY_SECONDS", 0.2):
+        with mock.patch("ovs_stt.daemon.client._REPLY_SECONDS", 0.2):
             assert "does not answer" in only("daemon_fault", a)["message"]
     finally:
         a.daemon.process.send_signal(signal.SIGCONT)
@@ -78,7 +78,7 @@ def test_lro_that_forces_copies(make_lab):
     a, b = start_tunnel(make_lab(nics=emulated_nics("vmxnet3")))
     a.set_offloads("eth0", {"lro": True})
     assert problems(a) == {}
-    with mock.patch("ovs_stt.cli.checks.underlay.COPIED_LRO_DRIVERS", ["vmxnet3"]):
+    with mock.patch("ovs_stt.doctor.underlay.COPIED_LRO_DRIVERS", ["vmxnet3"]):
         apply_fix(a, only("slow_lro", a))
         assert problems(a) == {}
     exchange_tcp(a, b, "198.51.100.2", 100_000)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ovs_stt.cli.checks.drops import REMEDIES
+from ovs_stt.doctor.drops import REMEDIES
 from ovs_stt.engine import DROP_REASONS
 from tests.doctor.helpers import apply_fix, doctor, found, only, pinging, problems
 from tests.support import can_ping, ping, wait_until

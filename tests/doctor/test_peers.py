@@ -4,8 +4,8 @@ from unittest import mock
 
 import pytest
 
-from ovs_stt.cli.checks import peers
-from ovs_stt.cli.client import call
+from ovs_stt.daemon.client import call
+from ovs_stt.doctor import peers
 from tests.doctor.helpers import apply_fix, doctor, only, pinging, problems, route_through
 from tests.support import can_ping, exchange_tcp, mac_of, ping, wait_until
 from tests.support.commands import add_tunnel

@@ -9,8 +9,10 @@ import subprocess
 import pytest
 from pyroute2.netlink import NLM_F_DUMP_INTR, NLMSG_DONE
 
-from ovs_stt.engine import Engine, datapath, paths
+from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import FLOW, MetadataBacking, PortSpec
+from ovs_stt.engine.tables import bpf_object
+from ovs_stt.engine.underlay import paths
 from ovs_stt.errors import SttError
 from ovs_stt.linux import libbpf, links, netlink, tc
 from tests.engine.test_applying import switch_port
@@ -86,7 +88,7 @@ def test_an_interrupted_dump_is_read_again(make_lab):
 
 
 def test_the_verifiers_refusal_comes_with_its_log(make_lab, tmp_path, monkeypatch):
-    monkeypatch.setattr(datapath, "_OBJECT", compile_bpf(tmp_path, "return skb[1000];"))
+    monkeypatch.setattr(bpf_object, "_OBJECT", compile_bpf(tmp_path, "return skb[1000];"))
     with make_lab(hosts=1).hosts[0].entered(), pytest.raises(SttError, match="invalid bpf_context access"):
         Engine.start()
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from ovs_stt.engine import internal_devices, layout
+from ovs_stt.engine.tables import internal_devices, layout
 from tests.support import Capture, exchange_tcp, ping, report, stack_counters, wait_until
 from tests.support.link_pair import DEVICE, FAR, KEY, connect, link, start_daemons, tables_of
 from tests.support.network import probe_frame, send_frame, stt_frames

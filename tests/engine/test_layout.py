@@ -11,12 +11,12 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from ovs_stt.engine import layout
 from ovs_stt.engine.bpf.build import SOURCE
-from ovs_stt.engine.paths import PathEntry
-from ovs_stt.engine.port_tables import Endpoint, Port
 from ovs_stt.engine.spec import FLOW, INHERIT, GeneveBacking, PortSpec
 from ovs_stt.engine.status import PortCounters
+from ovs_stt.engine.tables import layout
+from ovs_stt.engine.tables.port_tables import Endpoint, Port
+from ovs_stt.engine.underlay.paths import PathEntry
 
 pytestmark = pytest.mark.unit
 

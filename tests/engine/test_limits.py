@@ -4,9 +4,10 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from ovs_stt.engine import Engine, paths, senders
-from ovs_stt.engine.layout import PathKey, SenderKey
+from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import FLOW, MAX_PORTS, MetadataBacking, PortSpec
+from ovs_stt.engine.tables.layout import PathKey, SenderKey
+from ovs_stt.engine.underlay import paths, senders
 from ovs_stt.errors import SttError
 from ovs_stt.vport.userspace.devices import backing
 from tests.support import can_ping, ping, wait_until

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from ovs_stt import engine
-from ovs_stt.engine import records
-from ovs_stt.engine.drops import COUNTERS, DROP_REASONS
 from ovs_stt.engine.spec import FLOW, INHERIT, Device, GeneveBacking, MetadataBacking, PortSpec
+from ovs_stt.engine.tables import records
+from ovs_stt.engine.tables.drops import COUNTERS, DROP_REASONS
 from ovs_stt.protocol import DropReason
 
 pytestmark = pytest.mark.unit

@@ -2,13 +2,10 @@
 
 import pytest
 
-pytest.register_assert_rewrite("tests.guest.tunnel", "tests.support.traffic")
-
-from ovs_stt.lab.guest.nics import emulated_nics  # noqa: E402
-from tests.support.capture import Capture, read_fields  # noqa: E402
-from tests.support.hosts import mac_of, report  # noqa: E402
-from tests.support.patience import GUEST_RELEASE, IN_GUEST, PATIENCE, wait_until  # noqa: E402
-from tests.support.traffic import (  # noqa: E402
+from tests.support.capture import Capture, read_fields
+from tests.support.hosts import mac_of, report
+from tests.support.patience import GUEST_RELEASE, IN_GUEST, PATIENCE, wait_until
+from tests.support.traffic import (
     can_ping,
     exchange_all,
     exchange_messages,
@@ -18,6 +15,7 @@ from tests.support.traffic import (  # noqa: E402
     send_udp_trains,
     stack_counters,
 )
+from tools.guest.nics import emulated_nics
 
 # The userspace datapath runs here. The kernel's, in the guest, is for `kernel_datapath` tests and full runs.
 BOTH_DATAPATHS = ["netdev", pytest.param("system", marks=pytest.mark.guest(only_if_marked=True))]

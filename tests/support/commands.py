@@ -5,7 +5,7 @@ import os
 import socket
 import sysconfig
 
-from ovs_stt.rundir import control_path, socket_address
+from ovs_stt.ovs.rundir import control_path, socket_address
 from tests.support import PATIENCE, ping
 
 WIDE_KEY = 0xFEDCBA9876543211

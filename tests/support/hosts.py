@@ -1,6 +1,6 @@
 """Questions about a lab's host."""
 
-from ovs_stt.cli.client import fetch_report
+from ovs_stt.daemon.client import fetch_report
 
 
 def report(host):

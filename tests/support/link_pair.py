@@ -3,7 +3,7 @@
 from collections import Counter
 from contextlib import closing, contextmanager
 
-from ovs_stt.engine import internal_devices
+from ovs_stt.engine.tables import internal_devices
 from ovs_stt.linux.view import HostView
 from tests.support import exchange_all, ping, report
 

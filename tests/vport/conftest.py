@@ -4,9 +4,8 @@ import subprocess
 import pytest
 
 from ovs_stt.lab import Lab
-from tests.support import BOTH_DATAPATHS, IN_GUEST
+from tests.support import BOTH_DATAPATHS, IN_GUEST, released
 from tests.support.network import Network
-from tests.vport import released
 
 
 @pytest.fixture(scope="package", params=BOTH_DATAPATHS)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
+from ovs_stt.ovs.openflow import COOKIE
 from ovs_stt.protocol._checksum import checksum
-from ovs_stt.vport.openflow import COOKIE
 from tests.support import Capture, wait_until
 from tests.support.network import (
     await_switch,

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import ping, report, wait_until
+from tests.support import ping, released, report, wait_until
 from tests.support.network import (
     WIDE_KEY,
     Network,
@@ -14,7 +14,6 @@ from tests.support.network import (
     set_flows,
     without_loss,
 )
-from tests.vport import released
 
 
 def upgrade(host):

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from ovs_stt.cli.checks.wide_keys import check_wide_keys
+from ovs_stt.doctor.wide_keys import check_wide_keys
 from tests.support import ping, report, stack_counters, wait_until
 from tests.support.network import await_switch, devices, probe_frame, send_frame, set_flows
 from tests.support.steady_ping import SteadyPing

@@ -13,7 +13,6 @@ import time
 from collections.abc import Callable, Collection
 from typing import Final
 
-from ovs_stt.engine import layout
 from ovs_stt.engine.accelerator.layout import (
     LEASE_SECONDS,
     Verdict,
@@ -24,9 +23,10 @@ from ovs_stt.engine.accelerator.layout import (
 from ovs_stt.engine.accelerator.peers import OverlayPeers
 from ovs_stt.engine.accelerator.spec import AcceleratorSpec, AcceleratorStatus, Network, Overlay
 from ovs_stt.engine.accelerator.verdicts import judge
-from ovs_stt.engine.datapath import Datapath
 from ovs_stt.engine.key_path import KeyForm, KeyPath
-from ovs_stt.engine.peers import Peers
+from ovs_stt.engine.tables import layout
+from ovs_stt.engine.tables.bpf_object import BpfObject
+from ovs_stt.engine.underlay.peers import Peers
 from ovs_stt.linux import tc
 from ovs_stt.linux.links import Link
 from ovs_stt.linux.view import Changes, HostView
@@ -46,7 +46,7 @@ class Accelerator:
     def __init__(
         self,
         host: HostView,
-        datapath: Datapath,
+        datapath: BpfObject,
         peers: Peers,
         key_path: KeyPath,
         send: Callable[[bytes], None],

@@ -8,9 +8,9 @@ import struct
 from ipaddress import ip_network
 from typing import Final, NamedTuple
 
-from ovs_stt.engine import layout
 from ovs_stt.engine.accelerator.spec import KnownPeer, Network, Overlay
 from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address
+from ovs_stt.engine.tables import layout
 from ovs_stt.protocol import OverlayKind
 
 LEASE_SECONDS: Final = 2.5

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator
 from ipaddress import ip_network
 from typing import Final
 
-from ovs_stt.engine import layout
 from ovs_stt.engine.accelerator.layout import (
     GRANT,
     LEASE_SECONDS,
@@ -26,8 +25,9 @@ from ovs_stt.engine.accelerator.spec import (
     PeerState,
     Reason,
 )
-from ovs_stt.engine.datapath import Datapath
-from ovs_stt.engine.layout import UpcallKind
+from ovs_stt.engine.tables import layout
+from ovs_stt.engine.tables.bpf_object import BpfObject
+from ovs_stt.engine.tables.layout import UpcallKind
 from ovs_stt.protocol import OverlayKind
 
 _NANOSECONDS: Final = 10**9
@@ -90,7 +90,7 @@ def _state(overlay: Overlay, leases: list[Lease], now: int) -> tuple[PeerState, 
 
 
 class OverlayPeers:
-    def __init__(self, datapath: Datapath, send: Callable[[bytes], None]) -> None:
+    def __init__(self, datapath: BpfObject, send: Callable[[bytes], None]) -> None:
         self._verdicts, self._leases = datapath["stt_verdicts"], datapath["stt_leases"]
         self._grants, self._traffic = datapath["stt_grants"], datapath["stt_traffic"]
         self._send = send

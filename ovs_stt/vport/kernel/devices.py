@@ -7,8 +7,8 @@ from typing import Final, NamedTuple
 
 from ovs_stt.engine.spec import FLOW, Attachment, MetadataBacking, PortSpec
 from ovs_stt.errors import SttError
+from ovs_stt.relay.plan import Wanted, WantedPort
 from ovs_stt.vport.datapath import UdpPorts
-from ovs_stt.vport.plan import Wanted, WantedPort
 
 # Followed by the UDP port.
 DEVICE_PREFIX: Final = "genev_sys_"

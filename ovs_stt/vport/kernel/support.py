@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Final
 from ovs_stt.engine.key_path import KeyForm
 from ovs_stt.engine.spec import Attachment, MetadataBacking, PortSpec
 from ovs_stt.errors import SttError
+from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX, Devices, udp_port_of
-from ovs_stt.vport.kernel.watcher import HELPER_BRIDGE, Goal, Watcher
-from ovs_stt.vport.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
+from ovs_stt.wide_keys.watcher import HELPER_BRIDGE, Goal, Watcher
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine

@@ -7,7 +7,7 @@ from socket import IPPROTO_ICMPV6, IPPROTO_UDP
 from typing import Final
 
 from ovs_stt.engine.spec import Address
-from ovs_stt.vport import openflow as of
+from ovs_stt.ovs import openflow as of
 from ovs_stt.vport.userspace.devices import BRIDGE_IPV4, BRIDGE_IPV6, HELPER_OFPORT, HostAddress, is_automatic
 
 _ARP: Final = 0x0806

@@ -11,9 +11,9 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Final
 
-from ovs_stt import jsonrpc
 from ovs_stt.errors import SttError
-from ovs_stt.rundir import connect
+from ovs_stt.ovs import jsonrpc
+from ovs_stt.ovs.rundir import connect
 from ovs_stt.vport.userspace.devices import GATEWAY_IPV4, GATEWAY_IPV6, GATEWAY_MAC, HELPER_BRIDGE
 
 # Only backing ports have this mark, so only they follow our routes. OVS reads it as a signed number.

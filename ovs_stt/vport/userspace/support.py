@@ -15,9 +15,9 @@ from ovs_stt.engine.spec import FLOW, Attachment, GeneveBacking, PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.linux import links
 from ovs_stt.linux.netlink import Notifications
-from ovs_stt.vport import openflow
+from ovs_stt.ovs import openflow
+from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted, WantedPort
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
-from ovs_stt.vport.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted, WantedPort
 from ovs_stt.vport.userspace import devices, disable_ipv6
 from ovs_stt.vport.userspace.devices import HELPER_BRIDGE, HELPER_MAC, HELPER_OFPORT, HELPER_PORT, HostAddress
 from ovs_stt.vport.userspace.flows import guard_flows, helper_flows

@@ -1,0 +1,132 @@
+"""Checks that a bridge has flows, and the settings on which our controller's isolation of tenants rests."""
+
+from __future__ import annotations
+
+import shlex
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Final
+
+from ovs_stt.doctor.database import Bridge
+from ovs_stt.doctor.finding import Finding, Level, passed
+from ovs_stt.ovs.rundir import connect
+
+# A cookie and its mask. docs/controller.md and docs/flows.md name ours.
+_ANY_FLOW: Final = (0, 0)
+_CONTROLLER_FLOW: Final = (0x5354 << 48, 0xFFFF << 48)
+_GUARD_FLOW: Final = (int.from_bytes(b"ovs-stt\0"), 2**64 - 2)
+
+_START_CONTROLLER: Final = "ovs-stt controller FILE  # on the controller's host; or correct its address here"
+
+_TIMEOUT: Final = 10
+_OPENFLOW_13: Final = 4
+_HELLO, _MULTIPART_REQUEST, _MULTIPART_REPLY = 0, 18, 19
+_HEADER: Final = struct.Struct("!BBH4x")
+# OFPMP_AGGREGATE for table 0, any output port and group, and an empty match.
+_AGGREGATE: Final = struct.Struct("!H6x4xii4xQQHH4x")
+_FLOW_COUNT: Final = struct.Struct("!24xI")
+
+
+def check_flows(rundir: Path, bridge: Bridge, has_flow_port: bool, under_ovn: bool) -> Iterator[Finding]:
+    try:
+        every, ours, guards = _count_flows(rundir, bridge.name, _ANY_FLOW, _CONTROLLER_FLOW, _GUARD_FLOW)
+    except (OSError, struct.error):
+        # ovs-vswitchd is down, which another check reports, or the bridge lacks OpenFlow 1.3.
+        return
+    # Without a flow port, a controller may be one that adds flows only when packets come.
+    empty = every == guards and (has_flow_port or not bridge.controllers)
+    findings = [_no_flows(bridge, under_ovn)] if empty else []
+    # Nothing but its flows says that a controller is ours. One that has installed none may be ours too.
+    if bridge.controllers and (ours or empty):
+        findings += _check_isolation(bridge)
+        findings = findings or [passed(f"Bridge {bridge.name} has the controller's flows and safe settings.")]
+    if ours and bridge.controllers and not any(controller.connected for controller in bridge.controllers):
+        message = (
+            f"Bridge {bridge.name} is not connected to its controller. It goes on forwarding, but new ports "
+            "get no flows, and a restart of ovs-vswitchd would lose them all."
+        )
+        findings.append(Finding(Level.NOTE, "controller_disconnected", message, _START_CONTROLLER))
+    yield from findings
+
+
+def check_bridge_without_stt(rundir: Path, bridge: Bridge) -> Iterator[Finding]:
+    """It concerns us only if it has our controller's flows."""
+    try:
+        (ours,) = _count_flows(rundir, bridge.name, _CONTROLLER_FLOW)
+    except (OSError, struct.error):
+        return
+    if ours:
+        yield Finding(
+            Level.ERROR,
+            "stt_port_missing",
+            f"Bridge {bridge.name} has the controller's flows but no STT port, so its tenants reach only "
+            "this host.",
+            f"ovs-vsctl --may-exist add-port {shlex.quote(bridge.name)} stt0 -- set interface stt0 type=stt"
+            "  # or the stt_port in the controller's file",
+        )
+        yield from _check_isolation(bridge)
+
+
+def _no_flows(bridge: Bridge, under_ovn: bool) -> Finding:
+    name = shlex.quote(bridge.name)
+    targets = ", ".join(controller.target for controller in bridge.controllers)
+    if under_ovn:
+        cause = "ovn-controller is not running, or cannot reach its southbound database."
+        fix = "systemctl restart ovn-controller  # and check external_ids:ovn-remote"
+    elif not bridge.controllers:
+        cause = "ovs-vswitchd forgets flows when it restarts. Load them again, or start what installs them."
+        fix = f"ovs-ofctl add-flows {name} FILE"
+    elif any(controller.connected for controller in bridge.controllers):
+        cause = (
+            f"Its controller ({targets}) is connected, but gives no flows to a dpid that is not in its file."
+        )
+        fix = (
+            f"ovs-vsctl set bridge {name} other_config:datapath-id=DPID  # 16 hex digits; or correct the file"
+        )
+    else:
+        cause = f"It is not connected to its controller ({targets})."
+        fix = _START_CONTROLLER
+    return Finding(Level.ERROR, "no_flows", f"Bridge {bridge.name} has no flows. {cause}", fix)
+
+
+def _check_isolation(bridge: Bridge) -> Iterator[Finding]:
+    if not bridge.secure:
+        yield Finding(
+            Level.ERROR,
+            "bridge_not_secure",
+            f"Bridge {bridge.name} does not have fail_mode=secure. Whenever it loses its controller, "
+            "Open vSwitch deletes the flows and joins all tenants in one network.",
+            f"ovs-vsctl set-fail-mode {shlex.quote(bridge.name)} secure",
+        )
+    if in_band := [controller for controller in bridge.controllers if controller.in_band]:
+        settings = (f"set controller {controller.uuid} connection_mode=out-of-band" for controller in in_band)
+        yield Finding(
+            Level.ERROR,
+            "controller_in_band",
+            f"Bridge {bridge.name} reaches its controller in-band. Open vSwitch then adds hidden flows "
+            "that pass ARP and TCP for the controller's address between all tenants.",
+            f"ovs-vsctl {' -- '.join(settings)}",
+        )
+
+
+def _count_flows(rundir: Path, bridge: str, *cookies: tuple[int, int]) -> list[int]:
+    """How many flows of table 0 match each cookie. Every packet starts there, and the table is small."""
+    with connect(rundir / f"{bridge}.mgmt", _TIMEOUT) as connection:
+        connection.sendall(_message(_HELLO))
+        for cookie, mask in cookies:
+            connection.sendall(_message(_MULTIPART_REQUEST, _AGGREGATE.pack(2, -1, -1, cookie, mask, 1, 4)))
+        counts: list[int] = []
+        with connection.makefile("rb") as stream:
+            while len(counts) < len(cookies):
+                _, kind, length = _HEADER.unpack(stream.read(_HEADER.size))
+                body = stream.read(length - _HEADER.size)
+                if kind == _MULTIPART_REPLY:
+                    counts += _FLOW_COUNT.unpack_from(body)
+                elif kind != _HELLO:
+                    raise ConnectionError("the bridge refused the request")
+        return counts
+
+
+def _message(kind: int, body: bytes = b"") -> bytes:
+    return _HEADER.pack(_OPENFLOW_13, kind, _HEADER.size + len(body)) + body

@@ -1,5 +1,0 @@
-"""Rows that count instructions: OVS's kernel datapath on emulated NICs, in a guest.
-
-There each instruction takes one nanosecond, so the time less the idle time is the count. `rows` names
-and judges them, `outside` boots the guest, and `inside` has the `meters` measure the `contenders`.
-"""

@@ -1,0 +1,1 @@
+"""What only developers use: QEMU guests, counted rows and the manual's figures. Not installed."""

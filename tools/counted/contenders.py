@@ -1,0 +1,222 @@
+"""The ways to join two tenants of OVS's kernel datapath, all at one MTU, or two hosts with no switch."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ovs_stt.bench.contenders import peer_of, tenant_address
+from ovs_stt.bench.counted import (
+    FAST_GENEVE,
+    FAST_VXLAN,
+    FIXED,
+    FLOW,
+    GENEVE,
+    HOSTS,
+    LINK,
+    OVN_FAST,
+    OVN_GENEVE,
+    OVN_STT,
+    WIDE,
+)
+from ovs_stt.bench.rounds import BARE, VXLAN
+from ovs_stt.bench.tunnels import KEY
+from ovs_stt.lab import Host, Lab, wait_until
+from tools.counted.meters import Ends
+from tools.guest.nics import emulated_nics
+from tools.ovn import TENANT_MTU, Ovn
+
+_WIDE_KEY = 0x1122334455667788
+_TENANT, _TUNNEL = "tenant0", "tunnel0"
+_LINK_ADDRESS = "203.0.113.{}"
+
+
+class Site:
+    """Two hosts with a switch each. Daemons are slow to start in a guest, so all contenders share one site.
+
+    Those without STT come first, and their packets never meet the engine.
+    """
+
+    def __init__(self, lab: Lab) -> None:
+        self.lab = lab
+        self.nic = Host.underlay
+        self.ovn: Ovn | None = None
+        self._lent = {self.nic}
+        lab.each(lambda host: host.switch.start("system", relay=False))
+
+    def prepare(self, stt: bool, ovn: bool) -> None:
+        if stt and not self.lab.hosts[0].daemon.running:
+            self.lab.each(_start_daemon)
+        if ovn != bool(self.ovn) or not self.lab.hosts[0].tenants:
+            self._remove_tenants()
+            self.ovn = Ovn(self.lab) if ovn else None
+            for host in self.lab.hosts:
+                self._add_tenant(host)
+
+    def use_nic(self, name: str) -> None:
+        """Move the hosts' addresses to the NICs of a model, or back to the lab's own underlay."""
+        if name not in self._lent:
+            for host, nic in zip(self.lab.hosts, emulated_nics(name), strict=True):
+                self.lab.lend(nic, host, name)
+                # The emulator delivers a whole window at once, which overruns this model's usual ring.
+                if name == "vmxnet3":
+                    host.run("ethtool", "--set-ring", name, "rx", 4096)
+                host.ip(f"link set dev {name} up")
+            self._lent.add(name)
+        for host in self.lab.hosts:
+            host.ip(f"address flush dev {self.nic}", f"address add {host.address}/24 dev {name}")
+        self.nic = name
+
+    def _add_tenant(self, host: Host) -> None:
+        address = f"{tenant_address(host.number)}/24"
+        if self.ovn:
+            self.ovn.add_chassis(host, "geneve")
+            self.ovn.add_tenant(host, "net", f"port-{host.name}", f"02:00:00:00:00:0{host.number}", address)
+        else:
+            host.switch.add_bridge("br0", "fail_mode=secure")
+            host.add_tenant(_TENANT, address, mtu=TENANT_MTU)
+
+    def _remove_tenants(self) -> None:
+        for program in (self.ovn.northd, *self.ovn.controllers.values()) if self.ovn else ():
+            program.kill()
+        for host in self.lab.hosts:
+            for tenant in host.tenants[:]:
+                tenant.remove()
+                host.switch.vsctl("del-br", str(tenant.bridge))
+
+    def tenants(self) -> Ends:
+        sender, receiver = (host.tenants[0] for host in self.lab.hosts)
+        return Ends(sender, receiver, receiver.address)
+
+    def hosts(self) -> Ends:
+        sender, receiver = self.lab.hosts
+        return Ends(sender, receiver, receiver.address)
+
+    def link_devices(self) -> Ends:
+        return self.hosts()._replace(address=_LINK_ADDRESS.format(2))
+
+
+def reach(ends: Ends) -> None:
+    ends.sender.run("ping", "-c", "3", "-i", "0.2", "-w", "20", ends.address)
+
+
+def _start_daemon(host: Host) -> None:
+    host.switch.vswitchd.stop()
+    host.switch.start("system")
+
+
+def report_of(host: Host) -> Any:
+    """What `ovs-stt show --json` prints, without the seconds that Python takes to start."""
+    return json.loads(host.switch.appctl("--target=ovs-stt", "stt/show-json"))
+
+
+Joining = Callable[[Site], AbstractContextManager[None]]
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    join: Joining
+    stt: bool = True
+    ovn: bool = False
+    ends: Callable[[Site], Ends] = Site.tenants
+
+
+@contextmanager
+def _port(site: Site, name: str, columns: str, key: int | None = None) -> Iterator[None]:
+    """In `columns`, {peer} is the other host. With a `key`, the flows choose it and the peer."""
+
+    def add(host: Host) -> None:
+        peer = peer_of(host, site.lab).address
+        host.switch.add_port("br0", name, *columns.format(peer=peer).split())
+        match = f",tun_id={key:#x}" if key else ""
+        choice = f"set_field:{key:#x}->tun_id,set_field:{peer}->tun_dst," if key else ""
+        flows = f"in_port={_TENANT},actions={choice}{name}\nin_port={name}{match},actions={_TENANT}\n"
+        host.run("ovs-ofctl", "--names", "replace-flows", "br0", "-", input=flows)
+
+    try:
+        site.lab.each(add)
+        yield
+    finally:
+        site.lab.each(lambda host: host.switch.vsctl("--if-exists", "del-port", name))
+
+
+def _tunnel(kind: str, key: int, site: Site) -> AbstractContextManager[None]:
+    # With a UDP checksum, the receiver's GRO can merge a tunnel's packets.
+    columns = f"type={kind} options:remote_ip=flow options:key=flow options:csum=true"
+    return _port(site, _TUNNEL, columns, key)
+
+
+def _fixed_port(site: Site) -> AbstractContextManager[None]:
+    return _port(site, _TUNNEL, f"type=stt options:remote_ip={{peer}} options:key={KEY}")
+
+
+@contextmanager
+def _link_device(site: Site) -> Iterator[None]:
+    def add(host: Host) -> None:
+        peer = peer_of(host, site.lab).address
+        host.switch.appctl("--target=ovs-stt", "stt/link-add", _TUNNEL, "remote", peer, "key", KEY)
+        host.add_addresses(_TUNNEL, f"{_LINK_ADDRESS.format(host.number)}/24")
+
+    site.lab.each(add)
+    try:
+        yield
+    finally:
+        site.lab.each(lambda host: host.switch.appctl("--target=ovs-stt", "stt/link-del", _TUNNEL))
+
+
+@contextmanager
+def _logical_switch(encapsulation: str, site: Site) -> Iterator[None]:
+    ovn = site.ovn
+    assert ovn
+    for host in site.lab.hosts:
+        ovn.configure(host, {"ovn-encap-type": encapsulation})
+    wait_until(
+        lambda: all(set(ovn.tunnels(host).values()) == {encapsulation} for host in site.lab.hosts),
+        f"OVN's {encapsulation} ports",
+    )
+    ovn.sync()
+    yield
+
+
+@contextmanager
+def _accelerated(join: Joining, site: Site) -> Iterator[None]:
+    def is_accelerated(host: Host) -> bool:
+        reach(site.tenants())
+        return any(peer["state"] == "accelerated" for peer in report_of(host)["accelerator"]["peers"])
+
+    switch = ("open_vswitch", ".")
+    with join(site):
+        try:
+            site.lab.each(
+                lambda host: host.switch.vsctl("set", *switch, "other_config:stt-accelerate=192.0.2.0/24")
+            )
+            wait_until(lambda: all(map(is_accelerated, site.lab.hosts)), "the accelerator", timeout=30)
+            yield
+        finally:
+            site.lab.each(lambda host: host.switch.vsctl("remove", *switch, "other_config", "stt-accelerate"))
+
+
+_geneve, _vxlan = partial(_tunnel, "geneve", KEY), partial(_tunnel, "vxlan", KEY)
+_ovn_geneve = partial(_logical_switch, "geneve")
+
+# By the names that `--only` takes.
+CONTENDERS = {
+    "hosts": Contender(HOSTS, lambda _: nullcontext(), stt=False, ends=Site.hosts),
+    "bare": Contender(BARE, lambda site: _port(site, site.nic, ""), stt=False),
+    "geneve": Contender(GENEVE, _geneve, stt=False),
+    "vxlan": Contender(VXLAN, _vxlan, stt=False),
+    "fixed": Contender(FIXED, _fixed_port),
+    "flow": Contender(FLOW, partial(_tunnel, "stt", KEY)),
+    "wide": Contender(WIDE, partial(_tunnel, "stt", _WIDE_KEY)),
+    "fast-geneve": Contender(FAST_GENEVE, partial(_accelerated, _geneve)),
+    "fast-vxlan": Contender(FAST_VXLAN, partial(_accelerated, _vxlan)),
+    "ovn-geneve": Contender(OVN_GENEVE, _ovn_geneve, stt=False, ovn=True),
+    "ovn-stt": Contender(OVN_STT, partial(_logical_switch, "stt"), ovn=True),
+    "ovn-fast": Contender(OVN_FAST, partial(_accelerated, _ovn_geneve), ovn=True),
+    "link": Contender(LINK, _link_device, ends=Site.link_devices),
+}
