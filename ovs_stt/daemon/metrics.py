@@ -120,7 +120,7 @@ class Metrics:
         self._turn = asyncio.Lock()
         self._rest_until = 0.0
 
-    async def converse(self, client: Client) -> None:
+    async def handle_connection(self, client: Client) -> None:
         request = b""
         while b"\n\r\n" not in request and b"\n\n" not in request:
             if not (data := await client.receive()):

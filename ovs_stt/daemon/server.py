@@ -23,16 +23,18 @@ log = logging.getLogger(__name__)
 
 
 class Client:
-    def __init__(self, connection: socket.socket, converse: Callable[[Client], Awaitable[None]]) -> None:
+    def __init__(
+        self, connection: socket.socket, handle_connection: Callable[[Client], Awaitable[None]]
+    ) -> None:
         self.last_heard = time.monotonic()
         self._connection = connection
-        self.task = asyncio.create_task(self._serve(converse))
+        self.task = asyncio.create_task(self._serve(handle_connection))
         self.task.add_done_callback(lambda _: connection.close())
 
-    async def _serve(self, converse: Callable[[Client], Awaitable[None]]) -> None:
+    async def _serve(self, handle_connection: Callable[[Client], Awaitable[None]]) -> None:
         try:
             with contextlib.suppress(OSError):
-                await converse(self)
+                await handle_connection(self)
         except ProtocolError as error:
             log.warning("hanging up on a client: %s", error)
         except Exception:
@@ -50,7 +52,7 @@ class Client:
         await asyncio.get_running_loop().sock_sendall(self._connection, data)
 
 
-async def serve(listener: socket.socket, converse: Callable[[Client], Awaitable[None]]) -> None:
+async def serve(listener: socket.socket, handle_connection: Callable[[Client], Awaitable[None]]) -> None:
     clients: list[Client] = []
     try:
         while True:
@@ -59,7 +61,7 @@ async def serve(listener: socket.socket, converse: Callable[[Client], Awaitable[
             if len(clients) >= MAX_CLIENTS:
                 log.warning("more than %d clients: hanging up on the one quiet for longest", MAX_CLIENTS)
                 min(clients, key=lambda client: client.last_heard).task.cancel()
-            clients.append(Client(connection, converse))
+            clients.append(Client(connection, handle_connection))
     finally:
         for client in clients:
             client.task.cancel()

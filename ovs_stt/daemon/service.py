@@ -68,7 +68,7 @@ class Daemon:
                 from ovs_stt.daemon.metrics import Metrics, metrics_socket
 
                 listener = undo.enter_context(metrics_socket(*metrics_at))
-                jobs.append(functools.partial(serve, listener, Metrics(self._report).converse))
+                jobs.append(functools.partial(serve, listener, Metrics(self._report).handle_connection))
             # Clients take the final name to mean that the daemon is ready.
             hidden, public = control_path(self._rundir, "starting"), control_path(self._rundir, os.getpid())
             control = undo.enter_context(listen(hidden))
@@ -81,7 +81,9 @@ class Daemon:
             await undo.enter_async_context(self._adapter.serving())
 
             commands = Commands(self._engine, self._report, self._stopping.set).table
-            jobs.append(functools.partial(serve, control, functools.partial(unixctl.converse, commands)))
+            jobs.append(
+                functools.partial(serve, control, functools.partial(unixctl.handle_connection, commands))
+            )
             undo.callback(hidden.rename(public).unlink, missing_ok=True)
             systemd.notify("READY=1")
             log.info("ovs-stt %s is ready in %s", __version__, self._rundir)

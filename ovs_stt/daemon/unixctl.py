@@ -29,7 +29,7 @@ class Command:
     blocks: bool = False
 
 
-async def converse(commands: Mapping[str, Command], client: Client) -> None:
+async def handle_connection(commands: Mapping[str, Command], client: Client) -> None:
     framer = Framer(MAX_REQUEST_BYTES)
     while data := await client.receive():
         for message in framer.feed(data):

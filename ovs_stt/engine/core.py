@@ -17,7 +17,6 @@ from typing import Final
 from ovs_stt.engine import claim
 from ovs_stt.engine.accelerator.spec import AcceleratorSpec, AcceleratorStatus
 from ovs_stt.engine.key_path import KeyPath
-from ovs_stt.engine.ports.attachments import is_for_switch
 from ovs_stt.engine.reconciler import Reconciler
 from ovs_stt.engine.removal import remove_everything
 from ovs_stt.engine.slow_path import SlowPath
@@ -25,7 +24,7 @@ from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address, PortSpec
 from ovs_stt.engine.status import EngineStatus, PathStatus, PortStatus, Stray
 from ovs_stt.engine.tables import counters, internal_devices
 from ovs_stt.engine.tables.bpf_object import BpfObject, check_host, explained
-from ovs_stt.engine.tables.layout import PathKey, SenderKey
+from ovs_stt.engine.tables.layout import PathKey
 from ovs_stt.engine.tables.port_tables import Port
 from ovs_stt.engine.underlay.peers import path_key
 from ovs_stt.engine.worker import Worker
@@ -56,7 +55,6 @@ class Engine:
     def __init__(self, allow: Sequence[IPv4Network | IPv6Network], underlays: Sequence[str]) -> None:
         self._lock = threading.RLock()
         self._subscribers: list[Callable[[], None]] = []
-        self._prepared: set[str] = set()
         with contextlib.ExitStack() as undo:
             self._claim = undo.enter_context(claim.claim_namespace())
             host = self._host = undo.enter_context(contextlib.closing(HostView()))
@@ -110,7 +108,7 @@ class Engine:
         for name in names:
             # One port at a time, so that new peers are looked up in between.
             with self._lock, explained("set up the port"):
-                wanted.settle(owner, name)
+                wanted.reconcile(owner, name)
         with self._lock:
             self._reconciler.retry_refused()
             self.sync()
@@ -134,7 +132,6 @@ class Engine:
             try:
                 with self._lock:
                     self._ports.put(spec)
-                    self._prepared.discard(spec.name)
             except SttError as error:
                 errors[spec.name] = error
         self.sync()
@@ -161,7 +158,7 @@ class Engine:
         with self._lock:
             self._reconciler.follow_host()
             self._reconciler.recheck_peers()
-            if self._reconciler.has_news or self._peers.has_rechecks:
+            if self._reconciler.changed or self._peers.has_rechecks:
                 self._worker.wake()
 
     def ports(self) -> dict[str, PortSpec]:
@@ -210,40 +207,6 @@ class Engine:
     def forget_stray(self, stray: Stray) -> None:
         counters.forget_stray(self._datapath, stray)
 
-    # The daemon needs none of the next five. They stay for programs written against the first release.
-
-    def learn_path(self, key: PathKey) -> None:
-        with self._lock:
-            self.sync()
-            self._peers.learn_path(key)
-
-    def learn_sender(self, key: SenderKey) -> None:
-        with self._lock:
-            self._peers.learn_sender(key)
-
-    def prepare_ports(self, specs: Iterable[PortSpec], on_progress: Callable[[], None]) -> set[str]:
-        """Adds the new switch ports among these on trial, and returns their names."""
-        prepared = set()
-        for spec in specs:
-            with self._lock, contextlib.suppress(SttError):
-                if is_for_switch(spec.attachment) and spec.name not in self._ports.by_name:
-                    self.set_port(spec)
-                    self._prepared.add(spec.name)
-                    prepared.add(spec.name)
-            on_progress()
-        return prepared
-
-    def drop_prepared(self) -> None:
-        """Removes the prepared ports that `set_ports` has not confirmed."""
-        with self._lock:
-            self.remove_ports(self._prepared)
-            self._prepared.clear()
-
-    def report_too_big(self, source: Address, remote: Address, mtu: int) -> None:
-        """Lowers a path's MTU as a router's report does."""
-        with self._lock:
-            self._peers.paths.report_too_big(source, remote, mtu)
-
     def _stop_accelerating(self) -> None:
         with self._lock:
             self._reconciler.accelerator.close()
@@ -265,11 +228,11 @@ class Engine:
             due = self._reconciler.turn()
             for key in dict.fromkeys(key for key, _ in waiting):
                 self._reconciler.learn(key)
-            has_news, self._reconciler.has_news = self._reconciler.has_news, False
+            changed, self._reconciler.changed = self._reconciler.changed, False
         self._worker.listen(self._host.notifications, not self._reconciler.is_host_busy)
         for _, packet in waiting:
             self._slow_path.send(packet)
-        for callback in self._subscribers if has_news else ():
+        for callback in self._subscribers if changed else ():
             callback()
         return time.monotonic() if waiting else due
 

@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Final
 
-from ovs_stt.engine.spec import LOOP_MARK, OVN_OPTION, WIDE_KEY_ID, WIDE_KEY_OPTION
+from ovs_stt.engine.spec import OVN_OPTION, WIDE_KEY_ID, WIDE_KEY_OPTION
 from ovs_stt.engine.status import KeyTarget
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import FIRST, INDEX
@@ -30,16 +30,14 @@ log = logging.getLogger(__name__)
 
 _LOOPBACK: Final = 1
 _HELPER: Final = struct.Struct("=I16s")
-# Form, mark, name.
-_TARGET: Final = struct.Struct("=II16s")
+# Form, a reserved word, name.
+_TARGET: Final = struct.Struct("=I4x16s")
 # Ethernet header, form, target, key.
 _PROBE: Final = struct.Struct("=14sHI8s")
 _PROBE_ETHERTYPE: Final = 0x88B5
 # Each byte differs, so that one out of place shows.
 _PROBE_KEY: Final = 0xF1E2D3C4B5A69788
 _PROBE_SECONDS: Final = 1.0
-# The first release's program, which sent wide keys round a loop of UDP.
-_RELEASED_PROGRAM: Final = "stt_carrier_in"
 
 
 class KeyForm(enum.IntEnum):
@@ -61,11 +59,6 @@ class _Target:
     works: bool | None = None
     probed_at: float = 0.0
 
-    @property
-    def is_handing_over(self) -> bool:
-        """The released programs are still on its device. They carry wide keys, but take no probe."""
-        return bool(self.entry and _TARGET.unpack(self.entry)[1])
-
 
 def _name(packed: bytes) -> str:
     return packed.rstrip(b"\0").decode()
@@ -79,11 +72,6 @@ def _expected_sighting(form: KeyForm) -> bytes:
     }[form]
     option_class, option_type, length = option
     return struct.pack("!QHBB12s", tun_id, option_class, option_type, length // 4, value.to_bytes(length))
-
-
-def has_released_programs(netlink: Netlink, ifindex: int) -> bool:
-    """They stay on a device, and carry its wide keys, until the helper can."""
-    return any(each.name == _RELEASED_PROGRAM for each in tc.filters(netlink, ifindex, tc.Hook.INGRESS))
 
 
 def remove_filters(netlink: Netlink) -> list[str]:
@@ -106,7 +94,7 @@ class KeyPath:
         self.failure: str | None = None
         self._targets: dict[str, _Target] = {}
         for key, entry in self._entries.items():
-            form, _, name = _TARGET.unpack(entry)
+            form, name = _TARGET.unpack(entry)
             self._targets[_name(name)] = _Target(KeyForm(form), INDEX.unpack(key)[0], entry)
         # These have this daemon's programs.
         self._helper_attached = False
@@ -133,7 +121,7 @@ class KeyPath:
             ]
 
     def set_helper(self, name: str | None) -> None:
-        """Name its device once its bridge has the flows."""
+        """Sets the helper bridge's device. Install the bridge's flows first."""
         with self._lock:
             if name != self.helper:
                 self.helper, self._unfinished = name, True
@@ -184,7 +172,7 @@ class KeyPath:
             times = {
                 name: target.probed_at if target.works else 0.0
                 for name, target in self._targets.items()
-                if target.ifindex and not target.is_handing_over
+                if target.ifindex
             }
         return min(times.items(), key=lambda entry: entry[1], default=None)
 
@@ -255,20 +243,10 @@ class KeyPath:
             self._withdraw(target)
         if not ifindex:
             return
-        is_new = not target.entry
-        released = (is_new or target.is_handing_over) and has_released_programs(netlink, ifindex)
-        if released and not self._helper_attached:
-            return
         if ifindex not in self._filters:
             mirred.put(netlink, _LOOPBACK, ifindex, "stt_loopback", self._datapath.programs["stt_loopback"])
             self._filters.add(ifindex)
-        # The released program takes our frames for its own by their mark. It is replaced in a later call,
-        # when the last of those has come round its loop.
-        handing_over = bool(released and is_new)
-        self._unfinished |= handing_over
-        if released and not is_new:
-            self._attach(ifindex, "stt_backing_in", "stt_backing_out")
-        entry = _TARGET.pack(target.form, LOOP_MARK if handing_over else 0, name.encode())
+        entry = _TARGET.pack(target.form, name.encode())
         if entry != target.entry:
             self._entries.put(INDEX.pack(ifindex), entry)
             target.ifindex, target.entry, target.works = ifindex, entry, None

@@ -61,7 +61,7 @@ class Reconciler:
         self.wanted = WantedPorts(self.ports)
         self.accelerator = Accelerator(host, datapath, self.peers, key_path, slow_path.send)
         # Set when a port, its path or a refusal has changed. The engine tells its subscribers, and clears it.
-        self.has_news = False
+        self.changed = False
         # Replaced whole, so that it can be read without the lock.
         self.faults: list[str] = []
         self._failures: dict[str, str] = {}
@@ -124,12 +124,12 @@ class Reconciler:
             while changes := self._host.take_changes():
                 for action, step in steps.items():
                     with self._attempt(action):
-                        self.has_news |= step(changes)
+                        self.changed |= step(changes)
                 if steps.keys() & self._failures.keys():
                     self._host.put_back(changes)
                     break
         with self._attempt("follow the IPsec policies"):
-            self.has_news |= self.peers.follow_ipsec()
+            self.changed |= self.peers.follow_ipsec()
         with self._attempt("pass on the underlay's largest TSO size"):
             self.ports.set_gso_max_size(self.peers.underlays.gso_max_size)
         self._collect_faults()
@@ -146,18 +146,18 @@ class Reconciler:
 
     def recheck_peers(self) -> None:
         with self._attempt("look the peers up again"):
-            self.has_news |= self.peers.recheck()
+            self.changed |= self.peers.recheck()
 
     def retry_refused(self) -> None:
         with self._attempt("retry the refused ports"):
-            self.has_news |= self.wanted.retry()
+            self.changed |= self.wanted.retry()
 
     def _tick(self) -> None:
         self._enable_route_lookups()
         with self._attempt("check the underlay devices"):
             self.peers.underlays.check()
         with self._attempt("check the ports' devices"):
-            self.has_news |= self.ports.check()
+            self.changed |= self.ports.check()
         with self._attempt("keep the accelerator going"):
             self.accelerator.tick()
         self.retry_refused()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from ovs_stt.engine import key_path
 from ovs_stt.engine.ports.attachments import is_hidden_end
-from ovs_stt.engine.spec import MetadataBacking
 from ovs_stt.engine.tables import internal_devices, layout, records
 from ovs_stt.engine.tables.bpf_object import state_format
 from ovs_stt.linux import links, routes, tc
@@ -15,8 +14,7 @@ def _metadata_devices(host: HostView) -> set[str]:
     with internal_devices.running_maps(host) as maps:
         if state_format(maps) != layout.STATE_FORMAT:
             return set()
-        attachments = (spec.attachment for spec in records.load(maps["stt_records"]).values())
-        return {each.name for each in attachments if isinstance(each, MetadataBacking) and each.create}
+        return records.created_devices(maps["stt_records"])
 
 
 def remove_everything(host: HostView) -> list[str]:

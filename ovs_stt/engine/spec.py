@@ -13,8 +13,6 @@ Address: TypeAlias = protocol.Address
 
 DEFAULT_DST_PORT: Final = protocol.DEFAULT_PORT
 MAX_PORTS: Final = 4096
-# On the first release's loop of UDP, which carries wide keys until an upgrade has put the helper in place.
-LOOP_MARK: Final = 0x73747402
 # Keys from this one up are wide. As a Geneve ID, it may say that the key is in the option.
 WIDE_KEY_ID: Final = 0xFFFFFF
 # Geneve options: class, type, length.
@@ -80,15 +78,9 @@ class GeneveBacking:
     # The switch's own addresses. As the source of a Geneve packet they mean "none chosen".
     switch_ipv4: IPv4Address
     switch_ipv6: IPv6Address
-    # Whether received packets keep their real destination, or are addressed to the two above.
-    keep_destination: bool = True
 
 
 Attachment = Device | MetadataBacking | GeneveBacking
-
-# Their names in the first release.
-MetadataCarrier = MetadataBacking
-GeneveCarrier = GeneveBacking
 
 
 def is_shared(attachment: Attachment) -> bool:

@@ -2,7 +2,15 @@
 
 The switch makes a backing port's device before the engine can attach to it, and makes it again whenever it
 likes. Until then the device is a plain Geneve tunnel, open to the network both ways. The block covers
-those moments, and stays while the daemon is down.
+those moments, and stays while the daemon is down. In the words of `nft`:
+
+    table inet ovs_stt {
+        set carriers { type inet_service; }
+        chain input { type filter hook input priority -450; udp dport @carriers drop }
+        chain output {
+            type filter hook output priority -450; @th,80,16 0x6558 @th,120,8 0 udp dport @carriers drop
+        }
+    }
 """
 
 from __future__ import annotations
@@ -25,12 +33,12 @@ from ovs_stt.errors import SttError
 
 TABLE: Final = "ovs_stt"
 
-# The first release chose this name, and a daemon must find the set that its predecessor left.
+# Part of the stored state: a daemon must find the set that its predecessor left.
 _SET: Final = "carriers"
 _INET: Final = 1
 _INPUT, _OUTPUT = 1, 3
-_META_MARK, _META_L4PROTO = 3, 16
-_EQUAL, _NOT_EQUAL = 0, 1
+_META_L4PROTO: Final = 16
+_EQUAL: Final = 0
 # Ahead of connection tracking, and so of any NAT that could change the port.
 _PRIORITY: Final = -450
 _BATCH_BEGIN, _BATCH_END = 0x10, 0x11
@@ -73,7 +81,7 @@ def _transport_bytes(offset: int, length: int) -> Any:
     return genex("payload", {"dreg": 1, "base": 2, "offset": offset, "len": length})
 
 
-def _commands(ports: Set[int], exempt_mark: int) -> Iterator[bytes]:
+def _commands(ports: Set[int]) -> Iterator[bytes]:
     # Adding the table first makes its deletion succeed whether it was there or not.
     yield _command(nftsocket.nft_table_msg, nftsocket.NFT_MSG_NEWTABLE, name=TABLE)
     yield _command(nftsocket.nft_table_msg, nftsocket.NFT_MSG_DELTABLE, name=TABLE)
@@ -100,8 +108,6 @@ def _commands(ports: Set[int], exempt_mark: int) -> Iterator[bytes]:
             elements=elements[start : start + 1024],
         )
     udp = [
-        genex("meta", {"key": _META_MARK, "dreg": 1}),
-        _compare(_NOT_EQUAL, struct.pack("=I", exempt_mark)),
         genex("meta", {"key": _META_L4PROTO, "dreg": 1}),
         _compare(_EQUAL, bytes([socket.IPPROTO_UDP])),
     ]
@@ -150,8 +156,7 @@ def blocked_ports() -> frozenset[int]:
 class UdpBlock:
     """Readable when the ruleset may have changed; then call `repair`."""
 
-    def __init__(self, exempt_mark: int) -> None:
-        self._exempt_mark = exempt_mark
+    def __init__(self) -> None:
         self.ports = blocked_ports()
         self._intact = not self.ports
         self._events: socket.socket | None = None
@@ -169,7 +174,7 @@ class UdpBlock:
                 self._events = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, NETLINK_NETFILTER)
                 self._events.bind((0, _EVENT_GROUP))
                 self._events.setblocking(False)
-            self._commit(list(_commands(ports, self._exempt_mark)))
+            self._commit(list(_commands(ports)))
         except OSError as error:
             raise SttError(
                 f"cannot block the backing port's UDP port with nftables ({error.strerror}); "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import threading
 import time
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -34,7 +33,7 @@ class _Passes:
         self._publish = publish
         self._loop = asyncio.get_running_loop()
         self._request: Request | None = None
-        self._engine_has_news = False
+        self._engine_changed = False
         self._asked = asyncio.Event()
         self._due = asyncio.Event()
 
@@ -46,7 +45,7 @@ class _Passes:
 
     def on_engine_news(self) -> None:
         """Called in the engine's thread, perhaps after the loop has closed."""
-        self._engine_has_news = True
+        self._engine_changed = True
         with contextlib.suppress(RuntimeError):
             self._loop.call_soon_threadsafe(self._due.set)
 
@@ -54,7 +53,7 @@ class _Passes:
         while True:
             self._asked.clear()
             self._due.clear()
-            news, self._engine_has_news = self._engine_has_news, False
+            news, self._engine_changed = self._engine_changed, False
             self.busy_since = time.monotonic()
             answer, cost = await self._loop.run_in_executor(worker, self._pass, self._request, news)
             self.busy_since = None
@@ -82,10 +81,7 @@ class _Passes:
 
 
 class Adapter:
-    """Serves `stt.sock` in `rundir`, and gives the switch that connects to it working STT ports.
-
-    A program with an event loop uses `serving`. Any other calls `start` and `close`.
-    """
+    """Serves `stt.sock` in `rundir`, and gives the switch that connects to it working STT ports."""
 
     def __init__(
         self, engine: Engine, rundir: Path, on_wanted: Callable[[Wanted], None] = lambda _: None
@@ -95,7 +91,6 @@ class Adapter:
         self._on_wanted = on_wanted
         self._rundir = rundir
         self._running: tuple[Relay, _Passes, asyncio.Task[None]] | None = None
-        self._own_loop = contextlib.ExitStack()
 
     @contextlib.asynccontextmanager
     async def serving(self) -> AsyncIterator[None]:
@@ -118,23 +113,6 @@ class Adapter:
                 task.cancel()
                 await asyncio.wait([task])
 
-    def start(self) -> None:
-        """Returns once the socket listens. Open vSwitch need not be running."""
-        with contextlib.ExitStack() as stack:
-            loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
-            thread = threading.Thread(target=loop.run_forever, name="relay", daemon=True)
-            thread.start()
-            stack.callback(thread.join)
-            stack.callback(loop.call_soon_threadsafe, loop.stop)
-            served = contextlib.AsyncExitStack()
-            asyncio.run_coroutine_threadsafe(served.enter_async_context(self.serving()), loop).result()
-            stack.callback(lambda: asyncio.run_coroutine_threadsafe(served.aclose(), loop).result())
-            self._own_loop = stack.pop_all()
-
-    def close(self) -> None:
-        """The switch keeps its configuration, and the ports go on forwarding."""
-        self._own_loop.close()
-
     def responsive(self) -> bool:
         """False where a restart would help."""
         if not (running := self._running):
@@ -147,10 +125,6 @@ class Adapter:
         """What is wrong although the adapter runs."""
         running = self._running
         return [*running[0].faults(), *running[0].answer.faults] if running else []
-
-    def healthy(self) -> bool:
-        running = self._running
-        return running is not None and self.responsive() and not running[0].bypassed
 
     def status(self) -> dict[str, Any]:
         running = self._running

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from ovs_stt.engine.spec import FLOW, LOOP_MARK, Attachment, Device, PortSpec
+from ovs_stt.engine.spec import FLOW, Attachment, Device, PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.linux import links
 from ovs_stt.linux.nftables import UdpBlock
@@ -39,7 +39,7 @@ class Planner:
     def __init__(self, engine: Engine, rundir: Path, on_wanted: Callable[[Wanted], None]) -> None:
         self._engine = engine
         self._on_wanted = on_wanted
-        self._block = UdpBlock(LOOP_MARK)
+        self._block = UdpBlock()
         self._udp_ports = UdpPorts()
         self._datapaths: tuple[DatapathSupport, ...] = KernelSupport(engine, rundir), UserspaceSupport(rundir)
         # What the engine was last asked for, and whether it has taken that in. At first, the adopted ports.
@@ -69,10 +69,10 @@ class Planner:
             datapath.close()
         self._block.close()
 
-    def run_pass(self, request: Request | None, engine_has_news: bool) -> Answer:
+    def run_pass(self, request: Request | None, engine_changed: bool) -> Answer:
         """There is no request while no switch is connected."""
         before, self._failures = self.answer, []
-        if engine_has_news:
+        if engine_changed:
             self._ifindexes, self._status_by_path = {}, {}
         with self._attempt():
             self._block.repair()

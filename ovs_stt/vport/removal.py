@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Final
 
-from ovs_stt.engine.spec import LOOP_MARK
 from ovs_stt.errors import SttError
 from ovs_stt.linux import vports
 from ovs_stt.linux.nftables import TABLE, UdpBlock
@@ -62,7 +61,7 @@ def cleanup(rundir: Path) -> list[str]:
     if path.is_socket():
         path.unlink()
         removed.append(f"socket {path}")
-    block = UdpBlock(LOOP_MARK)
+    block = UdpBlock()
     kept = (rundir / KEEPER_SOCKET).is_socket()
     if is_listening(rundir / KEEPER_SOCKET) or block.ports or devices.any_exists():
         # In a thread, since the caller's own may be running an event loop.

@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Goal:
+class DesiredState:
     # Tells one run of the switch from another.
     connection: int = 0
     helper_device: str | None = None
@@ -46,7 +46,7 @@ class Goal:
     devices: Mapping[str, Set[str]] = field(default_factory=dict)
 
 
-class _Trouble(Exception):
+class WideKeyError(Exception):
     """Why wide keys may not arrive."""
 
 
@@ -57,12 +57,12 @@ class Watcher:
         self.fault: str | None = None
         self._key_path = key_path
         self._rundir = rundir
-        self._goal = Goal()
+        self._desired = DesiredState()
         self._stopping = False
         self._quick_until = self._next_probe = 0.0
         self._trouble_since: float | None = None
-        # The goal that the last round met, and the number of rounds so far.
-        self._met: Goal | None = None
+        # The state that the last round met, and the number of rounds so far.
+        self._met: DesiredState | None = None
         self._rounds = 0
         self._round_ended = threading.Condition()
         self._bridges: dict[str, openflow.Connection] = {}
@@ -79,18 +79,18 @@ class Watcher:
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self._news)
 
-    def set_goal(self, goal: Goal) -> None:
-        if goal != self._goal:
-            self._goal, self._quick_until = goal, time.monotonic() + _QUICK_FOR_SECONDS
+    def set_desired(self, desired: DesiredState) -> None:
+        if desired != self._desired:
+            self._desired, self._quick_until = desired, time.monotonic() + _QUICK_FOR_SECONDS
             os.eventfd_write(self._wakeup, 1)
 
-    def wait_for_goal(self, timeout: float) -> None:
+    def wait_for_desired(self, timeout: float) -> None:
         """Returns early if a whole round has failed to meet it."""
         with self._round_ended:
             last = self._rounds + 2
-            if self._met != self._goal:
+            if self._met != self._desired:
                 os.eventfd_write(self._wakeup, 1)
-            self._round_ended.wait_for(lambda: self._met == self._goal or self._rounds >= last, timeout)
+            self._round_ended.wait_for(lambda: self._met == self._desired or self._rounds >= last, timeout)
 
     def close(self) -> None:
         """Leaves the path as it is."""
@@ -105,9 +105,9 @@ class Watcher:
         had_targets = True
         while not self._stopping:
             try:
-                self._round(self._goal)
+                self._round(self._desired)
                 self._report(None)
-            except _Trouble as trouble:
+            except WideKeyError as trouble:
                 self._report(str(trouble))
             except Exception as error:
                 self._report(f"internal error ({error!r})")
@@ -142,32 +142,32 @@ class Watcher:
             self.fault = fault
             os.eventfd_write(self._news, 1)
 
-    def _round(self, goal: Goal) -> None:
-        if not goal.connection:
+    def _round(self, desired: DesiredState) -> None:
+        if not desired.connection:
             return
         met = None
         try:
-            self._meet(goal)
-            met = goal
+            self._meet(desired)
+            met = desired
         finally:
             with self._round_ended:
                 self._met, self._rounds = met, self._rounds + 1
                 self._round_ended.notify_all()
         self._probe()
 
-    def _meet(self, goal: Goal) -> None:
+    def _meet(self, desired: DesiredState) -> None:
         """One bridge's trouble holds up no other."""
         troubles = []
-        if goal != self._met:
-            self._drop_unwanted(goal)
+        if desired != self._met:
+            self._drop_unwanted(desired)
         self._key_path.repair()
-        for bridge in (HELPER_BRIDGE, *goal.devices) if goal.helper_device else ():
+        for bridge in (HELPER_BRIDGE, *desired.devices) if desired.helper_device else ():
             try:
                 if bridge == HELPER_BRIDGE:
                     self._keep_flows()
-                    self._key_path.set_helper(goal.helper_device)
+                    self._key_path.set_helper(desired.helper_device)
                 else:
-                    self._read_form(bridge, goal.devices[bridge])
+                    self._read_form(bridge, desired.devices[bridge])
             except OSError as error:
                 # The forms stay: so do the kernel's flows while the switch is away.
                 self._disconnect(bridge)
@@ -175,25 +175,25 @@ class Watcher:
                     f"cannot use the OpenFlow socket of bridge {bridge} ({error}); see ovs-vswitchd's log"
                 )
         if trouble := next(iter(troubles), self._key_path.failure):
-            raise _Trouble(trouble)
+            raise WideKeyError(trouble)
 
-    def _drop_unwanted(self, goal: Goal) -> None:
-        wanted = {device for devices in goal.devices.values() for device in devices}
+    def _drop_unwanted(self, desired: DesiredState) -> None:
+        wanted = {device for devices in desired.devices.values() for device in devices}
         for device, form in self._key_path.targets().items():
             if device not in wanted and form is not KeyForm.OVN_OPTION:
                 self._key_path.remove_target(device)
         for bridge in self._bridges.keys() - (
-            {HELPER_BRIDGE, *goal.devices} if goal.helper_device else set()
+            {HELPER_BRIDGE, *desired.devices} if desired.helper_device else set()
         ):
             self._disconnect(bridge)
-        if not goal.helper_device:
+        if not desired.helper_device:
             self._key_path.set_helper(None)
 
     def _connect(self, bridge: str) -> openflow.Connection:
         if bridge not in self._bridges:
             self._bridges[bridge] = openflow.Connection(self._rundir / f"{bridge}.mgmt")
         if self._stopping:
-            raise _Trouble("the daemon is stopping")
+            raise WideKeyError("the daemon is stopping")
         return self._bridges[bridge]
 
     def _disconnect(self, bridge: str) -> None:
@@ -228,4 +228,4 @@ class Watcher:
             if problem := self._key_path.probe(device):
                 # A flow that was changed is not reported, as a deleted one is.
                 self._disconnect(HELPER_BRIDGE)
-                raise _Trouble(f"{device}: {problem}")
+                raise WideKeyError(f"{device}: {problem}")

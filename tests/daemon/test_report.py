@@ -69,7 +69,7 @@ def test_scrapes_leave_the_event_loop_free_and_rest_in_between(report):
         with near:
             far.setblocking(False)
             near.sendall(b"GET /metrics HTTP/1.0\r\nAccept-Encoding: gzip\r\n\r\n")
-            await Client(far, metrics.converse).task
+            await Client(far, metrics.handle_connection).task
             return near.recv(1 << 16)
 
     async def scrape_twice():

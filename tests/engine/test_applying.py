@@ -83,15 +83,3 @@ def test_a_device_that_cannot_be_guarded_is_removed(engine, monkeypatch):
     monkeypatch.setattr(tc, "add_qdisc", refuse)
     assert "no memory" in str(engine.set_ports([switch_port("p0", 0)])["p0"])
     assert device_names() == before
-
-
-def test_prepared_ports_stay_only_if_they_are_set(engine):
-    before = device_names()
-    specs = [switch_port("p0", 0), switch_port("clashing", 0), switch_port("eth0", 1), switch_port("p2", 2)]
-    assert engine.prepare_ports(specs, lambda: None) == {"p0", "p2"}
-    engine.set_port(specs[0])
-    engine.drop_prepared()
-    assert engine.ports().keys() == {"p0"}
-    engine.remove_ports(["p0"])
-    assert device_names() == before
-    assert engine.status().paths == []

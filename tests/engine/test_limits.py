@@ -44,7 +44,8 @@ def test_the_oldest_peer_gives_way_and_is_looked_up_again(engine, monkeypatch):
     for count, source in enumerate(sources, 1):
         send_stt(b, a.address, probe_frame("hello"), source=source)
         wait_until(lambda: engine.port_status("flow0").counters.rx_packets == count, source)  # noqa: B023
-        engine.learn_path(PathKey(ip_address(source), None, 0, 7471))
+        with engine._lock:
+            engine._peers.learn_path(PathKey(ip_address(source), None, 0, 7471))
     with tables_of(a) as tables:
         heard = {str(SenderKey.unpack(key).remote) for key, _ in tables["stt_senders"].items()}
     assert heard == {str(path.remote) for path in engine.status().paths} == set(sources[-4:])

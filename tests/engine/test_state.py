@@ -10,6 +10,7 @@ from ovs_stt import engine
 from ovs_stt.engine.spec import FLOW, INHERIT, Device, GeneveBacking, MetadataBacking, PortSpec
 from ovs_stt.engine.tables import records
 from ovs_stt.engine.tables.drops import COUNTERS, DROP_REASONS
+from ovs_stt.errors import SttError
 from ovs_stt.protocol import DropReason
 
 pytestmark = pytest.mark.unit
@@ -59,3 +60,9 @@ def test_every_drop_of_the_slow_path_has_a_counter():
 def test_records_of_format_1_are_read_whole(record, spec):
     assert records.decode(record.encode().ljust(1024, b"\0")) == spec
     assert records.decode(records.encode(spec)) == spec
+
+
+def test_a_record_with_an_unknown_field_is_refused_by_name():
+    record = next(iter(FORMAT_1_RECORDS)).replace('"ptap"', '"colour":1,"ptap"')
+    with pytest.raises(SttError, match=r"'colour'.*ovs-stt cleanup"):
+        records.decode(record.encode())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
 _SUITES = {"12": "bookworm", "13": "trixie"}
-RELEASED_COMMIT = "fd23a72"
+RELEASED_COMMIT = "9d7d5f1"
 
 _CACHE = CHECKOUT / ".cache/systemd"
 _MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")

@@ -1,5 +1,6 @@
 """The relay between a real database and switch, with an engine whose failures we can arrange."""
 
+import asyncio
 import contextlib
 import os
 import signal
@@ -24,11 +25,30 @@ FIXED = ("type=stt", "options:remote_ip=192.0.2.2")
 NOBODY = 65534
 
 
+class ThreadedAdapter(Adapter):
+    """Serves on an event loop of its own."""
+
+    def start(self):
+        with contextlib.ExitStack() as stack:
+            loop = stack.enter_context(contextlib.closing(asyncio.new_event_loop()))
+            thread = threading.Thread(target=loop.run_forever, name="relay", daemon=True)
+            thread.start()
+            stack.callback(thread.join)
+            stack.callback(loop.call_soon_threadsafe, loop.stop)
+            served = contextlib.AsyncExitStack()
+            asyncio.run_coroutine_threadsafe(served.enter_async_context(self.serving()), loop).result()
+            stack.callback(lambda: asyncio.run_coroutine_threadsafe(served.aclose(), loop).result())
+            self.close = stack.pop_all().close
+
+    def healthy(self):
+        return self.responsive() and not self._running[0].bypassed
+
+
 @pytest.fixture
 def host(make_lab):
     (host,) = make_lab(hosts=1).hosts
     host.engine = StubEngine(host)
-    host.adapter = Adapter(host.engine, host.rundir)
+    host.adapter = ThreadedAdapter(host.engine, host.rundir)
     host.switch.database.start()
     with host.entered():
         host.adapter.start()
@@ -136,13 +156,13 @@ def test_without_a_database_the_socket_is_private(tmp_path, make_lab):
     (host,) = make_lab(hosts=1).hosts
     rundir = tmp_path / ("long" * 30)
     rundir.mkdir()
-    adapter = Adapter(StubEngine(host), rundir)
+    adapter = ThreadedAdapter(StubEngine(host), rundir)
     with host.entered(), contextlib.closing(adapter):
         adapter.start()
         assert stat.S_IMODE((rundir / "stt.sock").stat().st_mode) == 0o600
         assert adapter.status() == {"database_connected": False, "switch_connected": False, "errors": {}}
         with pytest.raises(SttError, match="another relay"):
-            Adapter(StubEngine(host), rundir).start()
+            ThreadedAdapter(StubEngine(host), rundir).start()
     assert list(rundir.iterdir()) == []
 
 

@@ -1,14 +1,11 @@
-"""The first release, built from the repository's history, to upgrade from."""
+"""Version 0.1.0, built from the repository's history, to upgrade from."""
 
-import platform
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-from tools.guest.root import Root
-
-COMMIT = "fd23a72"
+COMMIT = "9d7d5f1"
 _CHECKOUT = Path(__file__).parents[2]
 # For $PYTHONPATH.
 FOLDER = _CHECKOUT / ".cache" / f"released-{COMMIT}"
@@ -25,9 +22,5 @@ def build():
         tree = Path(scratch, "tree")
         tree.mkdir()
         subprocess.run(["tar", "-xC", tree], input=source, check=True)
-        command = [sys.executable, "-I", str(tree / "ovs_stt/engine/bpf/build.py")]
-        # That release was for Debian 12. Linux 6.1 refuses its engine as Debian 13's clang builds it.
-        if platform.freedesktop_os_release().get("VERSION_CODENAME") != "bookworm":
-            command = Root("12", "clang", "libbpf-dev", "linux-libc-dev").command(command)
-        subprocess.run(command, check=True)
+        subprocess.run([sys.executable, "-I", tree / "ovs_stt/engine/bpf/build.py"], check=True)
         tree.rename(FOLDER)

@@ -22,12 +22,12 @@ def network(shared_network):
 
 
 @pytest.fixture
-def first_release():
+def released_version():
     released.build()
 
 
 def pytest_collection_finish(session):
     """A guest has neither git nor a compiler. A failure here comes again in the fixture."""
-    if not IN_GUEST and any("first_release" in item.fixturenames for item in session.items):
+    if not IN_GUEST and any("released_version" in item.fixturenames for item in session.items):
         with contextlib.suppress(subprocess.CalledProcessError, OSError):
             released.build()

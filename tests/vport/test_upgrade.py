@@ -1,8 +1,10 @@
-"""An upgrade from the first release, one host at a time, under traffic."""
+"""An upgrade from version 0.1.0, one host at a time, under traffic."""
+
+from pathlib import Path
 
 import pytest
 
-from tests.support import ping, released, report, wait_until
+from tests.support import ping, released, report
 from tests.support.network import (
     WIDE_KEY,
     Network,
@@ -18,16 +20,12 @@ from tests.support.network import (
 
 def upgrade(host):
     before, rows, blocked = report(host), ofports(host), blocked_ports(host)
-    assert "peers" not in before, "this is not the released daemon"
+    assert str(released.FOLDER) in Path(f"/proc/{host.daemon.pid}/environ").read_text()
     log_before = host.switch.vswitchd.log()
     host.daemon.stop()
     host.daemon.start()
     await_switch(host)
 
-    if host.switch.datapath == "system":
-        # Until then, the released programs carry the wide keys.
-        filters = ("tc", "filter", "show", "dev", report(host)["ports"][-1]["device"], "ingress")
-        wait_until(lambda: "stt_backing_in" in host.run(*filters).stdout, "the new programs")
     after = report(host)
     assert (ofports(host), after["faults"]) == (rows, [])
     assert set(blocked_ports(host)) >= set(blocked)
@@ -42,7 +40,7 @@ def upgrade(host):
     assert "deleted interface" not in log
 
 
-@pytest.mark.usefixtures("first_release")
+@pytest.mark.usefixtures("released_version")
 @pytest.mark.timeout(600)
 def test_an_upgrade_loses_no_ping_port_or_counter(make_lab, datapath):
     lab = make_lab()
@@ -54,14 +52,10 @@ def test_an_upgrade_loses_no_ping_port_or_counter(make_lab, datapath):
         wide_key = f"set_field:0xffffff->tun_id,set_field:{WIDE_KEY:#x}->tun_metadata0,"
         from_peer = f"in_port=stt1,tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x},actions=blue"
         set_flows(host, *join("red"), f"in_port=blue,actions={ends}{wide_key}stt1", from_peer)
-        # Linux pauses a device while it gets a qdisc, and the first release sends wide keys through lo.
-        host.run("tc", "qdisc", "add", "dev", "lo", "clsact")
         host.stt("link", "add", "plain", "remote", peer.address, "key", "9")
         host.add_addresses("plain", f"203.0.113.{host.number}/24")
     routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address), (a, b, "203.0.113.2")
     ping(a, "203.0.113.2")
-    # The two releases keep track of IPsec policies in different ways, even of those that cover no peer.
-    a.ip("xfrm policy add src 10.1.0.0/24 dst 10.2.0.0/24 dir out action block")
     with without_loss(*routes, interval=0.02):
         upgrade(a)
         upgrade(b)

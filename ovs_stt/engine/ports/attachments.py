@@ -7,7 +7,6 @@ import socket
 from collections.abc import Iterable
 from typing import Final
 
-from ovs_stt.engine import key_path
 from ovs_stt.engine.spec import Attachment, Device, GeneveBacking, MetadataBacking
 from ovs_stt.engine.tables import internal_devices
 from ovs_stt.engine.tables.bpf_object import BpfObject
@@ -86,7 +85,7 @@ class Attachments:
                 self._guard(visible.name, visible.ifindex)
         elif isinstance(attachment, GeneveBacking):
             self._attach(link, tc.Hook.INGRESS, "stt_geneve")
-        elif not (attachment.loop_wide_keys and key_path.has_released_programs(self._netlink, link.ifindex)):
+        else:
             self._attach(link, tc.Hook.INGRESS, "stt_backing_in")
             self._attach(link, tc.Hook.EGRESS, "stt_backing_out")
 

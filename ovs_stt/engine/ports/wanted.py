@@ -27,7 +27,7 @@ class WantedPorts:
         return {name: error for (whose, name), error in self._refusals.items() if whose == owner}
 
     def replace(self, owner: str, specs: Iterable[PortSpec]) -> list[str]:
-        """Removes the ports that are no longer wanted, and returns the names that need `settle`."""
+        """Removes the ports that are no longer wanted, and returns the names that need `reconcile`."""
         wanted = self._specs[owner] = {spec.name: spec for spec in specs}
         for name in self.refusals(owner).keys() - wanted.keys():
             del self._refusals[owner, name]
@@ -38,7 +38,7 @@ class WantedPorts:
             (name for name in wanted if wanted[name] != live.get(name)), key=lambda n: n not in live
         )
 
-    def settle(self, owner: str, first: str) -> None:
+    def reconcile(self, owner: str, first: str) -> None:
         """Makes a port what is wanted, or removes it: it must not go on under its old key or peer."""
         wanted = self._specs[owner]
         name = first if first in wanted else None
@@ -60,5 +60,5 @@ class WantedPorts:
         """Tries some of the refused ports again, and says whether the outcome differs for one."""
         before = {key: str(error) for key, error in islice(self._refusals.items(), _RETRIES_AT_ONCE)}
         for owner, name in before:
-            self.settle(owner, name)
+            self.reconcile(owner, name)
         return any(str(self._refusals.get(key)) != text for key, text in before.items())

@@ -15,7 +15,7 @@ from ovs_stt.engine.tables import layout
 from ovs_stt.errors import SttError
 from ovs_stt.linux.libbpf import LoadError, Map, Programs, library, possible_cpus
 
-_OBJECT: Final = Path(__file__).with_name("bpf") / "engine.o"
+_OBJECT: Final = Path(__file__).parents[1] / "bpf" / "engine.o"
 _KERNEL_BTF: Final = Path("/sys/kernel/btf/vmlinux")
 _OLDEST_KERNEL: Final = (6, 1)
 # Each daemon makes these anew, so their layout and size may change from one release to the next.

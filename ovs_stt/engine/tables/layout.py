@@ -61,6 +61,7 @@ class TunnelFlag(enum.IntFlag):
 class PortFlag(enum.IntFlag):
     DOWN = 1 << 0
     IN_OTHER_NAMESPACE = 1 << 1
+    # Reserved: format 1 sets it on every GeneveBacking, and no program reads it.
     KEEP_DESTINATION = 1 << 2
     ALL_FIXED = 1 << 3
     THROUGH_HELPER = 1 << 4

@@ -20,6 +20,8 @@ from ovs_stt.linux.libbpf import Map
 _ATTACHMENTS: Final = {"device": Device, "metadata": MetadataBacking, "geneve": GeneveBacking}
 _KINDS: Final = {cls: kind for kind, cls in _ATTACHMENTS.items()}
 _WORDS: Final = {FLOW.value: FLOW, INHERIT.value: INHERIT}
+# Stored records may still have these.
+_RETIRED_FIELDS: Final = {"keep_destination"}
 _TYPED_FIELDS: Final = {"remote", "local", "in_key", "out_key", "tos", "ttl", "switch_ipv4", "switch_ipv6"}
 
 
@@ -29,10 +31,6 @@ def _to_json(value: Any) -> Any:
     if isinstance(value, IPv4Address | IPv6Address):
         return str(value)
     fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    # The first release does not know these fields, and can take over again from any other port.
-    for name in "shared", "two_tags":
-        if fields.get(name) is False:
-            del fields[name]
     return fields | {"kind": _KINDS[type(value)]} if type(value) in _KINDS else fields
 
 
@@ -40,7 +38,14 @@ def _from_json(fields: dict[str, Any]) -> Any:
     for name in _TYPED_FIELDS & fields.keys():
         if isinstance(fields[name], str):
             fields[name] = _WORDS.get(fields[name]) or ip_address(fields[name])
-    return _ATTACHMENTS.get(fields.pop("kind", None), PortSpec)(**fields)
+    cls = _ATTACHMENTS.get(fields.pop("kind", None), PortSpec)
+    kept = {name: value for name, value in fields.items() if name not in _RETIRED_FIELDS}
+    if unknown := kept.keys() - {field.name for field in dataclasses.fields(cls)}:
+        raise SttError(
+            f"a later version of ovs-stt left a port with the setting {min(unknown)!r}: "
+            "run that version, or remove its ports with `ovs-stt cleanup`"
+        )
+    return cls(**kept)
 
 
 def encode(spec: PortSpec) -> bytes:
@@ -61,3 +66,9 @@ def save(records: Map, slot: int, spec: PortSpec) -> None:
 
 def load(records: Map) -> dict[int, PortSpec]:
     return {INDEX.unpack(slot)[0]: decode(record) for slot, record in records.items()}
+
+
+def created_devices(records: Map) -> set[str]:
+    """The metadata devices that the engine made. Unlike `load`, it accepts fields that it does not know."""
+    attachments = (json.loads(record.rstrip(b"\0"))["attachment"] for _, record in records.items())
+    return {each["name"] for each in attachments if each.get("create")}

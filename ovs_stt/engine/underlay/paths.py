@@ -23,8 +23,6 @@ from ovs_stt.linux.view import HostView
 
 # Beyond those that ports name. The oldest gives way, and is looked up again if it is still in use.
 MAX_LEARNED: Final = 16384
-_REPORT_NS: Final = 600 * 10**9
-_SMALLEST_REPORTED_MTU: Final = {4: 552, 6: 1280}
 _NO_ROUTE, _IPSEC_POLICY, _ROUTING_LOOP = (
     DROP_CODES[n] for n in ("no_route", "ipsec_policy", "routing_loop")
 )
@@ -99,14 +97,6 @@ class Paths:
             for key in learned:
                 if key.remote not in named:
                     self._forget(key)
-
-    def report_too_big(self, source: Address, remote: Address, mtu: int) -> None:
-        """The programs take routers' reports themselves, under the same bounds."""
-        mtu = max(mtu, _SMALLEST_REPORTED_MTU[remote.version])
-        if any(key.remote == remote and entry.source == source for key, entry in self.known.items()):
-            packed = layout.pack_address(remote)
-            mtu = min(mtu, self._reported_mtu(packed) or mtu)
-            self._reported_mtus.put(packed, layout.REPORTED_MTU.pack(time.monotonic_ns() + _REPORT_NS, mtu))
 
     def expire_reported_mtus(self) -> None:
         for remote in self._reported_mtus.keys():  # noqa: SIM118

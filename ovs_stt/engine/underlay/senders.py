@@ -144,11 +144,11 @@ class Senders:
 
     def _judge(self, ends: Ends, ifindex: int) -> int:
         # An accepted sender stays so: our routes and the peer's do not change at the same moment.
-        if self.known[ends].get(ifindex) == _ACCEPTED or self._arrives_rightly(*ends, ifindex):
+        if self.known[ends].get(ifindex) == _ACCEPTED or self._passes_reverse_path_check(*ends, ifindex):
             return _ACCEPTED
         return DROP_CODES["wrong_device"]
 
-    def _arrives_rightly(self, remote: Address, local: Address, ifindex: int) -> bool:
+    def _passes_reverse_path_check(self, remote: Address, local: Address, ifindex: int) -> bool:
         netlink, link = self._host.netlink, self._host.links.get(ifindex)
         if link and link.name in self._underlays.named:
             return True

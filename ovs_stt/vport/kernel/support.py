@@ -12,7 +12,7 @@ from ovs_stt.errors import SttError
 from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX, Devices, udp_port_of
-from ovs_stt.wide_keys.watcher import HELPER_BRIDGE, Goal, Watcher
+from ovs_stt.wide_keys.watcher import HELPER_BRIDGE, DesiredState, Watcher
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine
@@ -78,12 +78,12 @@ class KernelSupport(DatapathSupport):
             if port and (bridge := request.wanted.bridges.get(port.bridge)):
                 devices.setdefault(bridge.name, set()).add(spec.attachment.name)
         self._watcher = self._watcher or Watcher(self._key_path, self._rundir)
-        self._watcher.set_goal(Goal(request.connection, self._helper_device, devices))
+        self._watcher.set_desired(DesiredState(request.connection, self._helper_device, devices))
         return True
 
     def tidy(self, request: Request, ports: Mapping[str, PortSpec]) -> None:
         if self._watcher:
-            self._watcher.wait_for_goal(_SETTLE_SECONDS)
+            self._watcher.wait_for_desired(_SETTLE_SECONDS)
 
     def faults(self) -> list[str]:
         fault = self._watcher and self._watcher.fault

@@ -82,7 +82,7 @@ INLINE __u32 build_geneve_headers(struct scratch *scratch, __u32 frame_length)
 	struct geneve_header *geneve = outer_l4(scratch);
 	struct ip_fields fields = {
 		.source = &scratch->tunnel.ends.remote,
-		.destination = scratch->port.flags & KEEP_DESTINATION ? &scratch->tunnel.ends.local : switch_address(scratch),
+		.destination = &scratch->tunnel.ends.local,
 		.protocol = IPPROTO_UDP,
 		.ttl = DEFAULT_TTL,
 		.dont_fragment = true,

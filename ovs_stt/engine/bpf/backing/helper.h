@@ -42,7 +42,7 @@ struct key_helper {
 
 struct key_target {
 	__u32 form;
-	__u32 mark; /* with which frames enter the device */
+	__u32 reserved;
 	char name[16];
 };
 
@@ -190,7 +190,7 @@ INLINE int leave_loopback(struct __sk_buff *skb)
 		return drop(WIDE_KEY_UNDELIVERED);
 	if (swap_first_byte(skb, &byte) || (tag && bpf_skb_vlan_push(skb, VLAN, tag & ~STT_VLAN_PRESENT)))
 		return drop(KERNEL_REFUSED);
-	skb->mark = byte & LABEL_PROBE ? PROBE_MARK : target->mark;
+	skb->mark = byte & LABEL_PROBE ? PROBE_MARK : 0;
 	skb->priority = 0;
 	skb->tc_index = 0;
 	return TC_ACT_PIPE;

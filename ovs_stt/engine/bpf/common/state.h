@@ -71,7 +71,7 @@ enum attachment { DEVICE, METADATA_BACKING, GENEVE_BACKING, OVERLAY };
 enum port_flag {
 	PORT_DOWN = 1 << 0,
 	IN_OTHER_NAMESPACE = 1 << 1,
-	KEEP_DESTINATION = 1 << 2,
+	KEEP_DESTINATION = 1 << 2, /* reserved */
 	/* On a backing port, its bridge need not have mapped the wide-key option, so the option is left out. */
 	ALL_FIXED = 1 << 3,
 	THROUGH_HELPER = 1 << 4,
