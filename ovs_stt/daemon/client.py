@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import json
 import os
-import socket
 import time
 from pathlib import Path
 from typing import Any, Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.ovs import jsonrpc
-from ovs_stt.ovs.rundir import connect, control_path, pidfile_path
+from ovs_stt.ovs.client import Client
+from ovs_stt.ovs.rundir import control_path, pidfile_path
 
 _START_SECONDS: Final = 60
 _REPLY_SECONDS: Final = 30
@@ -32,19 +31,16 @@ class NoAnswerError(SttError):
 
 def call(rundir: Path, command: str, *arguments: str) -> str:
     try:
-        with _connect(rundir) as connection:
-            reply = jsonrpc.call(connection, command, *arguments)
+        with _connect(rundir) as client:
+            return str(client.call(command, *arguments))
     except PermissionError:
         raise SttError(f"no permission to talk to the daemon in {rundir}: run this as root") from None
     except (TimeoutError, BlockingIOError):
         raise NoAnswerError(
             f"the daemon in {rundir} does not answer: look at its log, or restart it"
         ) from None
-    except (ConnectionError, jsonrpc.ProtocolError):
+    except ConnectionError:
         raise NoAnswerError(f"the daemon in {rundir} hung up without an answer: look at its log") from None
-    if reply["error"] is not None:
-        raise SttError(reply["error"].rstrip())
-    return str(reply["result"])
 
 
 def fetch_report(rundir: Path, name: str | None = None) -> dict[str, Any]:
@@ -54,12 +50,12 @@ def fetch_report(rundir: Path, name: str | None = None) -> dict[str, Any]:
     return report
 
 
-def _connect(rundir: Path) -> socket.socket:
+def _connect(rundir: Path) -> Client:
     """Waits for a daemon that is still starting, so that a script need not."""
     deadline = time.monotonic() + _START_SECONDS
     while (pid := _daemon_pid(rundir)) is not None:
         with contextlib.suppress(FileNotFoundError, ConnectionRefusedError):
-            return connect(control_path(rundir, pid), _REPLY_SECONDS)
+            return Client(control_path(rundir, pid), _REPLY_SECONDS)
         if time.monotonic() > deadline:
             raise TimeoutError
         time.sleep(0.02)

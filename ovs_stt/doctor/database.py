@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final
 
-from ovs_stt.ovs import jsonrpc
-from ovs_stt.ovs.rundir import connect
+from ovs_stt.ovs.client import request
+from ovs_stt.ovs.rundir import DATABASE_SOCKET
+from ovs_stt.ovs.values import mapping, uuids
 
-_TIMEOUT: Final = 10
 _COLUMNS: Final = {
     "Open_vSwitch": ["other_config", "external_ids"],
     "Bridge": ["name", "datapath_type", "fail_mode", "other_config", "controller", "ports"],
@@ -68,19 +68,18 @@ def read_database(rundir: Path) -> Database:
     rows = {row["_uuid"][1]: row for name in ("Controller", "Port", "Interface") for row in tables[name]}
     (root,) = tables["Open_vSwitch"]
     bridges = [_bridge(row, rows) for row in tables["Bridge"]]
-    return Database(dict(root["other_config"][1]), dict(root["external_ids"][1]), bridges)
+    return Database(mapping(root["other_config"]), mapping(root["external_ids"]), bridges)
 
 
 def _bridge(bridge: _Row, rows: Mapping[str, _Row]) -> Bridge:
     def follow(references: list[Any]) -> list[_Row]:
-        # OVSDB writes a set of one as its only member.
-        return [rows[uuid] for _, uuid in (references[1] if references[0] == "set" else [references])]
+        return [rows[uuid] for uuid in uuids(references)]
 
     def in_band(controller: _Row) -> bool:
         return (
             controller["connection_mode"] != "out-of-band"
             and controller["target"].startswith(("tcp:", "ssl:"))
-            and ["disable-in-band", "true"] not in bridge["other_config"][1]
+            and mapping(bridge["other_config"]).get("disable-in-band") != "true"
         )
 
     interfaces = [row for port in follow(bridge["ports"]) for row in follow(port["interfaces"])]
@@ -93,20 +92,11 @@ def _bridge(bridge: _Row, rows: Mapping[str, _Row]) -> Bridge:
             for row in follow(bridge["controller"])
         ],
         interfaces=[row["name"] for row in interfaces],
-        stt_ports={row["name"]: dict(row["options"][1]) for row in interfaces if row["type"] == "stt"},
+        stt_ports={row["name"]: mapping(row["options"]) for row in interfaces if row["type"] == "stt"},
     )
 
 
 def _select(rundir: Path) -> dict[str, list[_Row]]:
     selects = [{"op": "select", "table": name, "where": [], "columns": _COLUMNS[name]} for name in _COLUMNS]
-    results = request(rundir / "db.sock", "transact", "Open_vSwitch", *selects)
+    results = request(rundir / DATABASE_SOCKET, "transact", "Open_vSwitch", *selects)
     return {name: result["rows"] for name, result in zip(_COLUMNS, results, strict=True)} if results else {}
-
-
-def request(path: Path, method: str, *parameters: object) -> Any:
-    """One JSON-RPC exchange with a program of Open vSwitch. None if it refuses, or does not answer."""
-    try:
-        with connect(path, _TIMEOUT) as connection:
-            return jsonrpc.call(connection, method, *parameters).get("result")
-    except (OSError, jsonrpc.ProtocolError):
-        return None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 import shlex
 import socket
@@ -9,9 +10,11 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Final
 
-from ovs_stt.doctor.database import Database, request
+from ovs_stt.doctor.database import Database
 from ovs_stt.doctor.finding import Finding, Level, Report, passed
 from ovs_stt.doctor.underlay import Link
+from ovs_stt.errors import SttError
+from ovs_stt.ovs.client import Client, RefusedError, connect_to_switch
 from ovs_stt.vport.userspace.devices import ENGINE_END
 
 # Room for 16 and for 64 frames of 64 KB. The kernel's default has room for three.
@@ -45,7 +48,9 @@ def check_userspace(
         return
     if database.other_config.get("userspace-tso-enable") == "true":
         yield _check_buffers()
-        for control, version in _running_switches(rundir):
+        # Other checks report a switch that is not running.
+        with contextlib.suppress(SttError, OSError), connect_to_switch(rundir) as control:
+            version = _version(control)
             if flow_ports and version < _SEGMENTS_FOR_TUNNELS:
                 yield _check_tso_at_flow_ports(control, version, flow_ports)
             if version == _LOSES_OFFLOADS:
@@ -89,16 +94,15 @@ def _check_link_local_addresses(database: Database, links: Mapping[str, Link]) -
         )
 
 
-def _running_switches(rundir: Path) -> Iterator[tuple[Path, tuple[int, ...]]]:
-    """Each one's control socket and version."""
-    for control in rundir.glob("ovs-vswitchd.*.ctl"):
-        # A switch that was killed leaves its socket behind.
-        if version := re.search(r"(\d+)\.(\d+)\.(\d+)", request(control, "version") or ""):
-            yield control, tuple(map(int, version.groups()))
+def _version(control: Client) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", control.call("version"))[:3]))
 
 
-def _check_tso_at_flow_ports(control: Path, version: tuple[int, ...], ports: list[str]) -> Finding:
-    drops = sum(int(request(control, "coverage/read-counter", name) or 0) for name in _TUNNEL_DROP_COUNTERS)
+def _check_tso_at_flow_ports(control: Client, version: tuple[int, ...], ports: list[str]) -> Finding:
+    drops = 0
+    for name in _TUNNEL_DROP_COUNTERS:
+        with contextlib.suppress(RefusedError):
+            drops += int(control.call("coverage/read-counter", name))
     return Finding(
         Level.ERROR if drops else Level.NOTE,
         "userspace_tso_flow_port",
@@ -109,8 +113,8 @@ def _check_tso_at_flow_ports(control: Path, version: tuple[int, ...], ports: lis
     )
 
 
-def _check_simple_matches(control: Path) -> Iterator[Finding]:
-    if _SIMPLE_MATCH.search(request(control, "dpctl/dump-flows", "netdev@ovs-netdev") or ""):
+def _check_simple_matches(control: Client) -> Iterator[Finding]:
+    if _SIMPLE_MATCH.search(control.call("dpctl/dump-flows", "netdev@ovs-netdev")):
         yield Finding(
             Level.ERROR,
             "userspace_tso_checksums",

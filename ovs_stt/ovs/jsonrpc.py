@@ -7,7 +7,6 @@ and bounds no message. So the stream is cut into messages here and parsed by the
 from __future__ import annotations
 
 import json
-import socket
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -99,13 +98,3 @@ class Framer:
                     raise ProtocolError("a message is not JSON-RPC")
         self._buffer = bytearray(text[end:].encode(errors="surrogateescape"))
         return messages
-
-
-def call(connection: socket.socket, method: str, *params: Json) -> dict[str, Json]:
-    """Sends one request on a blocking socket, and returns the reply."""
-    connection.sendall(json.dumps({"id": 0, "method": method, "params": params}).encode())
-    framer = Framer()
-    while data := connection.recv(1 << 18):
-        for message in framer.feed(data):
-            return message.body
-    raise ConnectionResetError("the connection was closed without a reply")

@@ -10,6 +10,7 @@ from typing import Final
 from ovs_stt.engine.spec import PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.ovs.jsonrpc import Json
+from ovs_stt.ovs.values import mapping, members, uuids
 from ovs_stt.relay.options import ParsedOptions, atoi, parse_options
 from ovs_stt.relay.plan import NativeTunnel, Wanted, WantedBridge, WantedPort
 
@@ -25,15 +26,6 @@ _COLUMNS: Final = {
     "Interface": {"name", "type", "options"},
 }
 _log = logging.getLogger(__name__)
-
-
-def members(datum: Json) -> list[Json]:
-    """OVSDB writes a set of one as the bare element."""
-    return list(datum[1]) if isinstance(datum, list) and datum[0] == "set" else [datum]
-
-
-def _uuids(datum: Json) -> list[str]:
-    return [uuid for _, uuid in members(datum)]
 
 
 @dataclass(frozen=True)
@@ -56,7 +48,7 @@ class _Bridge:
 
 
 def _interface(row: Json) -> Interface:
-    name, options = row["name"], dict(row["options"][1])
+    name, options = row["name"], mapping(row["options"])
     if row["type"] in _NATIVE_TUNNELS:
         udp_port = atoi(options.get("dst_port", ""))[0] & 0xFFFF
         return Interface(name, row["type"], tunnel_options=options, udp_port=udp_port)
@@ -102,15 +94,15 @@ class Configuration:
     def _store(self, table: str, uuid: str, row: Json) -> None:
         self._dot1q_tunnel_ports.discard(uuid)
         if table == "Open_vSwitch":
-            self._other_config = dict(row["other_config"][1]) if row else {}
+            self._other_config = mapping(row["other_config"]) if row else {}
         elif row is None:
             for rows in (self._bridges, self._ports, self.interfaces):
                 rows.pop(uuid, None)
         elif table == "Bridge":
             userspace = row["datapath_type"] not in ("", "system")
-            self._bridges[uuid] = _Bridge(row["name"], userspace, _uuids(row["ports"]))
+            self._bridges[uuid] = _Bridge(row["name"], userspace, uuids(row["ports"]))
         elif table == "Port":
-            self._ports[uuid] = _uuids(row["interfaces"])
+            self._ports[uuid] = uuids(row["interfaces"])
             if "dot1q-tunnel" in members(row.get("vlan_mode")):
                 self._dot1q_tunnel_ports.add(uuid)
         else:

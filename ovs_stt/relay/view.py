@@ -11,7 +11,8 @@ from typing import Final
 from uuid import NAMESPACE_OID, uuid5
 
 from ovs_stt.ovs.jsonrpc import Json
-from ovs_stt.relay.configuration import STT, Configuration, Interface, members
+from ovs_stt.ovs.values import members
+from ovs_stt.relay.configuration import STT, Configuration, Interface
 from ovs_stt.relay.plan import Answer, HiddenBridge, ShownType
 
 # No switch has this type, so the port fails and gets no ofport. We supply the reason.

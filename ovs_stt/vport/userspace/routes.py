@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import re
 import time
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.ovs import jsonrpc
-from ovs_stt.ovs.rundir import connect
+from ovs_stt.ovs.client import RefusedError, connect_to_switch
 from ovs_stt.vport.userspace.devices import GATEWAY_IPV4, GATEWAY_IPV6, GATEWAY_MAC, HELPER_BRIDGE
 
 # Only backing ports have this mark, so only they follow our routes. OVS reads it as a signed number.
@@ -25,10 +23,6 @@ _TIMEOUT: Final = 30.0
 _OUR_ROUTE: Final = re.compile(rf"^User: (\S+)(?: MARK (\d+))? dev {HELPER_BRIDGE} ", re.MULTILINE)
 _ANY_IPV4: Final = IPv4Network("0.0.0.0/0")
 _ANY_IPV6: Final = IPv6Network("::/0")
-
-
-class _Refused(SttError):
-    pass
 
 
 def wanted_routes(has_ipv6: bool, steering: bool, host_ipv6: Set[IPv6Network]) -> frozenset[Route]:
@@ -44,37 +38,21 @@ def wanted_routes(has_ipv6: bool, steering: bool, host_ipv6: Set[IPv6Network]) -
     return frozenset(route for route in routes if has_ipv6 or route[0].version == 4)
 
 
-def _control_sockets(rundir: Path, pid: int) -> Iterator[Path]:
-    yield rundir / f"ovs-vswitchd.{pid}.ctl"
-    with contextlib.suppress(OSError):
-        if match := re.search(rb"\0--unixctl[=\0]([^\0]+)", Path(f"/proc/{pid}/cmdline").read_bytes()):
-            yield rundir / os.fsdecode(match[1])
-    # A switch in a container has another number there.
-    yield from rundir.glob("ovs-vswitchd*.ctl")
-
-
 class SwitchControl:
     def __init__(self, rundir: Path, pid: int) -> None:
-        for path in _control_sockets(rundir, pid):
-            with contextlib.suppress(OSError):
-                self._socket = connect(path, _TIMEOUT)
-                return
-        raise SttError(
-            f"cannot reach ovs-vswitchd's control socket in {rundir}; run both with the same OVS_RUNDIR"
-        )
+        self._client = connect_to_switch(rundir, pid, _TIMEOUT)
 
     def close(self) -> None:
-        self._socket.close()
+        self._client.close()
 
     def _call(self, command: str, *arguments: object) -> str:
         words = [command, *map(str, arguments)]
         try:
-            reply = jsonrpc.call(self._socket, *words)
-        except (OSError, jsonrpc.ProtocolError):
+            return str(self._client.call(*words))
+        except RefusedError as error:
+            raise RefusedError(f"ovs-vswitchd refused `{' '.join(words)}`: {error}") from None
+        except OSError:
             raise SttError(f"ovs-vswitchd did not answer `{command}`; see its log") from None
-        if error := reply.get("error"):
-            raise _Refused(f"ovs-vswitchd refused `{' '.join(words)}`: {str(error).strip()}")
-        return str(reply["result"])
 
     def set_routes(self, routes: Set[Route]) -> None:
         for prefix, mark in _OUR_ROUTE.findall(self._call("ovs/route/show")):
@@ -88,7 +66,7 @@ class SwitchControl:
     def prefer_main_table(self, wanted: bool) -> None:
         """From OVS 3.7 on, the host's rules on the source address would lead past our unmarked routes."""
         # Older switches have no rules, and refuse these commands.
-        with contextlib.suppress(_Refused):
+        with contextlib.suppress(RefusedError):
             for family in ((), ("-6",)):
                 present = "User: 1: from all lookup main" in self._call("ovs/route/rule/show", *family)
                 if present != wanted:
@@ -98,7 +76,7 @@ class SwitchControl:
     def _add_route(self, *arguments: object) -> None:
         # The switch may not yet have heard of the bridge's new address.
         for pause in (0.01, 0.05, 0.2, 1.0):
-            with contextlib.suppress(_Refused):
+            with contextlib.suppress(RefusedError):
                 self._call("ovs/route/add", *arguments)
                 return
             time.sleep(pause)
