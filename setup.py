@@ -23,10 +23,8 @@ class BuildEngine(Command):
     def run(self):
         # Importing the module would import the engine, whose dependencies a build does not have.
         compiler = runpy.run_path(str(BPF_FOLDER / "build.py"))
-        output = Path("." if self.editable_mode else self.build_lib, BPF_FOLDER, "engine.o")
-        output.parent.mkdir(parents=True, exist_ok=True)
         try:
-            compiler["compile_object"](output)
+            compiler["compile_objects"](Path("." if self.editable_mode else self.build_lib, BPF_FOLDER))
         except compiler["BuildError"] as error:
             raise SystemExit(f"error: {error}") from None
 

@@ -31,7 +31,6 @@ from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import Address
 from ovs_stt.ovs.rundir import RELAY_SOCKET, control_path, listen, pidfile_path
 from ovs_stt.vport import Adapter
-from ovs_stt.vport.accelerator.service import AcceleratorService
 
 log = logging.getLogger(__name__)
 
@@ -76,8 +75,7 @@ class Daemon:
             self._engine = await asyncio.to_thread(Engine.start, allow, underlays)
             # In the same thread, so that it follows a command that is under way.
             undo.push_async_callback(asyncio.to_thread, self._engine.close)
-            self._accelerator = AcceleratorService(self._engine)
-            self._adapter = Adapter(self._engine, self._rundir, self._accelerator.follow)
+            self._adapter = Adapter(self._engine, self._rundir)
             await undo.enter_async_context(self._adapter.serving())
 
             commands = Commands(self._engine, self._report, self._stopping.set).table
@@ -108,7 +106,7 @@ class Daemon:
         status = self._engine.status()
         status = replace(status, strays=self._strays.select(status))
         faults = [*self._fatal_faults(), *self._engine.faults(), *self._adapter.faults()]
-        return build_report(status, self._adapter.status(), faults, self._accelerator.report())
+        return build_report(status, self._adapter.status(), faults)
 
     def _fatal_faults(self) -> list[str]:
         """Those that a restart mends, and so the watchdog's."""

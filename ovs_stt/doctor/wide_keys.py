@@ -13,7 +13,7 @@ from ovs_stt.linux import mirred
 FAULT: Final = "keys from 0xffffff"
 
 _LOOPBACK: Final = 1
-_PLACES: Final = {"tun_id": "tun_id", "option": "the wide-key option", "ovn_option": "OVN's option"}
+_PLACES: Final = {"tun_id": "tun_id", "option": "the wide-key option"}
 
 
 def check_wide_keys(report: Report) -> Iterator[Finding]:

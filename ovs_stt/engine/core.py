@@ -15,14 +15,13 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
 from ovs_stt.engine import claim
-from ovs_stt.engine.accelerator.spec import AcceleratorSpec, AcceleratorStatus
 from ovs_stt.engine.key_path import KeyPath
 from ovs_stt.engine.reconciler import Reconciler
 from ovs_stt.engine.removal import remove_everything
 from ovs_stt.engine.slow_path import SlowPath
 from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address, PortSpec
 from ovs_stt.engine.status import EngineStatus, PathStatus, PortStatus, Stray
-from ovs_stt.engine.tables import counters, internal_devices
+from ovs_stt.engine.tables import counters, internal_devices, migration
 from ovs_stt.engine.tables.bpf_object import BpfObject, check_host, explained
 from ovs_stt.engine.tables.layout import PathKey
 from ovs_stt.engine.tables.port_tables import Port
@@ -60,6 +59,7 @@ class Engine:
             host = self._host = undo.enter_context(contextlib.closing(HostView()))
             with internal_devices.running_maps(host) as running:
                 datapath = self._datapath = undo.enter_context(contextlib.closing(BpfObject(running)))
+                migration.retire_accelerator(host.netlink, running)
             undo.callback(self._remove_if_unused)
             self._slow_drops = counters.SlowDrops(datapath)
             self._device_drops = counters.DeviceDrops(host, datapath, self._slow_drops)
@@ -74,7 +74,6 @@ class Engine:
             undo.callback(self._peers.listeners.close)
 
             self._reconciler.start()
-            undo.callback(self._stop_accelerating)
             self._slow_worker.start(self._slow_path.sources)
             self._worker.start([self._claim, host.notifications, host.ipsec.notifications])
             self._shut_down = undo.pop_all()
@@ -143,16 +142,6 @@ class Engine:
             self._reconciler.retry_refused()
         self._worker.wake()
 
-    def accelerate(self, spec: AcceleratorSpec) -> None:
-        """Makes this what the accelerator does. What it no longer covers drains first."""
-        with self._lock, explained("set up the accelerator"):
-            self.sync()
-            self._reconciler.accelerator.apply(spec)
-
-    def accelerator_status(self) -> AcceleratorStatus:
-        with self._lock, explained("read the accelerator's state"):
-            return self._reconciler.accelerator.status()
-
     def sync(self) -> None:
         """Catches up with the host now, as the reconciler's thread soon would."""
         with self._lock:
@@ -207,12 +196,8 @@ class Engine:
     def forget_stray(self, stray: Stray) -> None:
         counters.forget_stray(self._datapath, stray)
 
-    def _stop_accelerating(self) -> None:
-        with self._lock:
-            self._reconciler.accelerator.close()
-
     def _remove_if_unused(self) -> None:
-        if not self._datapath["stt_records"].keys() and not self._datapath["stt_overlays"].keys():
+        if not self._datapath["stt_records"].keys():
             remove_everything(self._host)
 
     def _serve_slow_path(self, _ready: set[object]) -> None:

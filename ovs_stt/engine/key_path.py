@@ -1,6 +1,6 @@
 """Keeps up the kernel's side of the path by which wide keys reach Open vSwitch's tunnel devices.
 
-bpf/backing/helper.h describes the path. The switch makes the devices, the helper's and the targets', and
+bpf/ports/helper.h describes the path. The switch makes the devices, the helper's and the targets', and
 makes them anew whenever it likes, so they are known here by name.
 """
 
@@ -17,7 +17,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Final
 
-from ovs_stt.engine.spec import OVN_OPTION, WIDE_KEY_ID, WIDE_KEY_OPTION
+from ovs_stt.engine.spec import WIDE_KEY_ID, WIDE_KEY_OPTION
 from ovs_stt.engine.status import KeyTarget
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import FIRST, INDEX
@@ -45,8 +45,6 @@ class KeyForm(enum.IntEnum):
 
     TUN_ID = 1
     OPTION = 2
-    # The low 24 bits in the ID, and the next 32 in OVN's option.
-    OVN_OPTION = 3
 
 
 @dataclass
@@ -68,7 +66,6 @@ def _expected_sighting(form: KeyForm) -> bytes:
     tun_id, option, value = {
         KeyForm.TUN_ID: (_PROBE_KEY, (0, 0, 0), 0),
         KeyForm.OPTION: (WIDE_KEY_ID, WIDE_KEY_OPTION, _PROBE_KEY),
-        KeyForm.OVN_OPTION: (_PROBE_KEY & 0xFFFFFF, OVN_OPTION, _PROBE_KEY >> 24 & 0xFFFFFFFF),
     }[form]
     option_class, option_type, length = option
     return struct.pack("!QHBB12s", tun_id, option_class, option_type, length // 4, value.to_bytes(length))
@@ -107,11 +104,6 @@ class KeyPath:
     def targets(self) -> dict[str, KeyForm]:
         with self._lock:
             return {name: target.form for name, target in self._targets.items()}
-
-    def works(self, name: str) -> bool:
-        """Whether the last probe came through whole, and nothing is known to have broken since."""
-        target = self._targets.get(name)
-        return bool(target and target.works)
 
     def status(self) -> list[KeyTarget]:
         with self._lock:

@@ -13,7 +13,6 @@ from collections.abc import Callable, Iterator, Sequence
 from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
-from ovs_stt.engine.accelerator.control import Accelerator
 from ovs_stt.engine.key_path import KeyPath
 from ovs_stt.engine.ports.device_index import DeviceIndex
 from ovs_stt.engine.ports.registry import Ports
@@ -59,7 +58,6 @@ class Reconciler:
         self.peers = Peers(host, datapath, self.devices.is_tunnel, allow, underlays)
         self.ports = Ports(host, datapath, self.peers, self.devices)
         self.wanted = WantedPorts(self.ports)
-        self.accelerator = Accelerator(host, datapath, self.peers, key_path, slow_path.send)
         # Set when a port, its path or a refusal has changed. The engine tells its subscribers, and clears it.
         self.changed = False
         # Replaced whole, so that it can be read without the lock.
@@ -82,10 +80,8 @@ class Reconciler:
         self._restore_internal_devices()
         self.peers.start()
         self.ports.reconnect()
-        self.accelerator.start()
         self.follow_host()
-        in_use = self.peers.underlays.attached | self.accelerator.ifindexes
-        for ifindex in tc.devices_with_filters(host.netlink) - in_use:
+        for ifindex in tc.devices_with_filters(host.netlink) - self.peers.underlays.attached:
             if not self.devices.is_tunnel(ifindex) and not self._key_path.owns(ifindex):
                 tc.detach(host.netlink, ifindex)
 
@@ -116,7 +112,6 @@ class Reconciler:
             "restore the engine's own devices": self._follow_internal_devices,
             "follow the ports' devices": self.ports.follow,
             "follow the devices that wide keys pass": self._key_path.follow,
-            "follow the accelerated devices": self.accelerator.follow,
             "follow the underlay": self.peers.follow,
         }
         with self._attempt("read the host's changes"):
@@ -158,8 +153,6 @@ class Reconciler:
             self.peers.underlays.check()
         with self._attempt("check the ports' devices"):
             self.changed |= self.ports.check()
-        with self._attempt("keep the accelerator going"):
-            self.accelerator.tick()
         self.retry_refused()
         self.follow_host()
 

@@ -109,12 +109,11 @@ class SlowPath:
     def _finish(self, tunnel: bytes, stt_frame: bytes) -> None:
         ends = PathKey.unpack(tunnel)
         try:
-            # The engine has judged the version, and has found the port.
             packets = Frame(
                 tunnel=TunnelInfo(
                     src=ends.remote, dst=ends.local or ends.remote, tos=layout.tunnel_tos(tunnel)
                 ),
-                header=FrameHeader.parse(stt_frame, marked=True),
+                header=FrameHeader.parse(stt_frame),
                 data=stt_frame[_FRAME_HEADER_LENGTH:],
             ).finish()
         except Drop as drop:

@@ -15,9 +15,8 @@ DEFAULT_DST_PORT: Final = protocol.DEFAULT_PORT
 MAX_PORTS: Final = 4096
 # Keys from this one up are wide. As a Geneve ID, it may say that the key is in the option.
 WIDE_KEY_ID: Final = 0xFFFFFF
-# Geneve options: class, type, length.
+# A Geneve option: class, type, length.
 WIDE_KEY_OPTION: Final = (0xFFFF, 0xD3, 8)
-OVN_OPTION: Final = (0x0102, 0x80, 4)
 
 
 class Flow(enum.Enum):

@@ -71,7 +71,7 @@ class KeyTarget:
     """A device of Open vSwitch that gets wide keys through the helper bridge."""
 
     device: str
-    # "tun_id", "option" or "ovn_option".
+    # "tun_id" or "option".
     form: str
     # Whether the last test frame arrived with its whole key.
     works: bool

@@ -30,7 +30,7 @@ SHARED_BLOCK: Final = -1
 
 _NAME_PREFIX: Final = "stt_"
 _USUAL_PRIORITY: Final = 7471
-_ALL_PROTOCOLS: Final = socket.htons(ETH_P_ALL)
+ALL_PROTOCOLS: Final = socket.htons(ETH_P_ALL)
 _DIRECT_ACTION: Final = 1
 _CLSACT: Final = {"handle": 0xFFFF0000, "parent": 0xFFFFFFF1}
 # A filter's handle remembers, across restarts, whether the qdisc is ours to remove.
@@ -128,7 +128,7 @@ def add_qdisc(
     return True
 
 
-def _put_filter(netlink: Netlink, name: str, program_fd: int, **place: int) -> None:
+def put_filter(netlink: Netlink, name: str, program_fd: int, **place: int) -> None:
     """Replacing a filter's program is atomic: each packet meets the old one or the new one."""
     options = nested(("TCA_BPF_FD", program_fd), ("TCA_BPF_NAME", name), ("TCA_BPF_FLAGS", _DIRECT_ACTION))
     request = message(_Message, [("TCA_KIND", "bpf"), ("TCA_OPTIONS", options)], **place)
@@ -138,7 +138,7 @@ def _put_filter(netlink: Netlink, name: str, program_fd: int, **place: int) -> N
         raise SttError("this kernel has no BPF classifier: boot one with CONFIG_NET_CLS_BPF") from None
 
 
-def _free_priority(others: list[Filter]) -> int:
+def first_priority(others: list[Filter]) -> int:
     """Ahead of the others where possible: one of them may end the search, and ours ends it only for STT."""
     first = min(others, key=lambda other: other.priority, default=None)
     if first is None:
@@ -146,7 +146,7 @@ def _free_priority(others: list[Filter]) -> int:
     if first.priority > 1:
         return min(first.priority - 1, _USUAL_PRIORITY)
     # Within one priority of BPF filters, the newest runs first.
-    if first.is_bpf and first.info & 0xFFFF == _ALL_PROTOCOLS:
+    if first.is_bpf and first.info & 0xFFFF == ALL_PROTOCOLS:
         return 1
     return min(set(range(1, len(others) + 2)) - {other.priority for other in others})
 
@@ -157,14 +157,14 @@ def attach(netlink: Netlink, ifindex: int, hook: Hook, name: str, program_fd: in
     if ours := next((each for each in present if each.is_ours), None):
         info, handle = ours.info, ours.handle
     else:
-        info = _free_priority(present) << 16 | _ALL_PROTOCOLS
+        info = first_priority(present) << 16 | ALL_PROTOCOLS
         handle = _ON_OUR_QDISC if made_qdisc else _ON_THEIR_QDISC
-    _put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=info, handle=handle)
+    put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=info, handle=handle)
 
 
 def attach_to_block(netlink: Netlink, block: int, name: str, program_fd: int) -> None:
-    info = _USUAL_PRIORITY << 16 | _ALL_PROTOCOLS
-    _put_filter(netlink, name, program_fd, index=SHARED_BLOCK, parent=block, info=info, handle=_ON_OUR_QDISC)
+    info = _USUAL_PRIORITY << 16 | ALL_PROTOCOLS
+    put_filter(netlink, name, program_fd, index=SHARED_BLOCK, parent=block, info=info, handle=_ON_OUR_QDISC)
 
 
 def put_first_in_tcx(ifindex: int, program_fd: int, hook: Hook = Hook.INGRESS) -> bool:
@@ -199,6 +199,11 @@ def detach_from_tcx(ifindex: int) -> None:
             raise
 
 
+def remove_filter(netlink: Netlink, ifindex: int, hook: Hook, bpf_filter: Filter) -> None:
+    place = {"index": ifindex, "parent": hook, "info": bpf_filter.info, "handle": bpf_filter.handle}
+    netlink.request(RTM_DELTFILTER, message(_Message, [("TCA_KIND", "bpf")], **place))
+
+
 def remove_empty_qdisc(netlink: Netlink, ifindex: int) -> None:
     if not any(filters(netlink, ifindex, hook) for hook in Hook):
         with contextlib.suppress(FileNotFoundError):
@@ -213,8 +218,7 @@ def detach(netlink: Netlink, ifindex: int) -> bool:
         for hook in Hook:
             for each in filters(netlink, ifindex, hook):
                 if each.is_ours:
-                    place = {"index": ifindex, "parent": hook, "info": each.info, "handle": each.handle}
-                    netlink.request(RTM_DELTFILTER, message(_Message, [("TCA_KIND", "bpf")], **place))
+                    remove_filter(netlink, ifindex, hook, each)
                     removed.append(each.handle)
         if _ON_OUR_QDISC in removed:
             remove_empty_qdisc(netlink, ifindex)

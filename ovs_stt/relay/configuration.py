@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Final
 
@@ -36,7 +35,6 @@ class Interface:
     parsed: ParsedOptions | None = None
     error: str | None = None
     # Of one of the switch's own tunnels.
-    tunnel_options: Mapping[str, str] | None = None
     udp_port: int = 0
 
 
@@ -51,7 +49,7 @@ def _interface(row: Json) -> Interface:
     name, options = row["name"], mapping(row["options"])
     if row["type"] in _NATIVE_TUNNELS:
         udp_port = atoi(options.get("dst_port", ""))[0] & 0xFFFF
-        return Interface(name, row["type"], tunnel_options=options, udp_port=udp_port)
+        return Interface(name, row["type"], udp_port=udp_port)
     if row["type"] != STT:
         return Interface(name, row["type"])
     try:
@@ -124,13 +122,12 @@ class Configuration:
             for row in self._rows(bridge):
                 if row.parsed:
                     ports[row.name] = self._wanted_port(row.parsed.spec, uuid, bridge.userspace)
-                elif row.tunnel_options is not None:
-                    tunnels[row.name] = NativeTunnel(row.type, row.tunnel_options, bridge.userspace)
+                elif row.type in _NATIVE_TUNNELS:
+                    tunnels[row.name] = NativeTunnel(row.type, bridge.userspace)
         self._last_wanted = ports
         list_interfaces = any(port.userspace and port.needs_backing_port for port in ports.values())
         for uuid, bridge in self._bridges.items():
             rows = self._rows(bridge) if bridge.userspace and list_interfaces else []
             bridges[uuid] = WantedBridge(bridge.name, bridge.userspace, {row.name: row.type for row in rows})
-        settings = {key: value for key, value in self._other_config.items() if key.startswith("stt-")}
         two_tags = bool(self._dot1q_tunnel_ports) or self._other_config.get("vlan-limit", "1") != "1"
-        return Wanted(ports, bridges, tunnels, self.tunnel_ports, settings, self._userspace_tso, two_tags)
+        return Wanted(ports, bridges, tunnels, self.tunnel_ports, self._userspace_tso, two_tags)

@@ -40,7 +40,6 @@ class NativeTunnel:
     """One of the switch's own tunnel ports."""
 
     type: str
-    options: Mapping[str, str]
     userspace: bool
 
 
@@ -54,8 +53,6 @@ class Wanted:
     tunnels: Mapping[str, NativeTunnel] = field(default_factory=dict)
     # The UDP ports that those tunnels have been given by `dst_port`.
     tunnel_ports: frozenset[int] = frozenset()
-    # The keys of Open_vSwitch:other_config that start with "stt-".
-    settings: Mapping[str, str] = field(default_factory=dict)
     userspace_tso: bool = False
     # Whether the switch is set up for frames with two VLAN tags.
     two_tags: bool = False

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
 from ovs_stt.ovs.rundir import DATABASE_SOCKET, is_listening
-from ovs_stt.relay.plan import Answer, Request, Wanted
+from ovs_stt.relay.plan import Answer, Request
 from ovs_stt.relay.server import Relay
 from ovs_stt.vport.planner import Planner
 
@@ -83,12 +83,8 @@ class _Passes:
 class Adapter:
     """Serves `stt.sock` in `rundir`, and gives the switch that connects to it working STT ports."""
 
-    def __init__(
-        self, engine: Engine, rundir: Path, on_wanted: Callable[[Wanted], None] = lambda _: None
-    ) -> None:
-        """`on_wanted` gets the switch's configuration in each pass. It may block, and raise an SttError."""
+    def __init__(self, engine: Engine, rundir: Path) -> None:
         self._engine = engine
-        self._on_wanted = on_wanted
         self._rundir = rundir
         self._running: tuple[Relay, _Passes, asyncio.Task[None]] | None = None
 
@@ -97,7 +93,7 @@ class Adapter:
         loop = asyncio.get_running_loop()
         async with contextlib.AsyncExitStack() as stack:
             worker = stack.enter_context(ThreadPoolExecutor(1, "planner"))
-            planner = await loop.run_in_executor(worker, Planner, self._engine, self._rundir, self._on_wanted)
+            planner = await loop.run_in_executor(worker, Planner, self._engine, self._rundir)
             # In the same thread, so that it follows a pass that is under way.
             stack.push_async_callback(loop.run_in_executor, worker, planner.close)
             passes = _Passes(planner, lambda answer: relay.on_answer(answer))

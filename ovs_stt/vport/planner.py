@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import logging
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -36,9 +36,8 @@ def _about(name: str, problem: object) -> str:
 
 
 class Planner:
-    def __init__(self, engine: Engine, rundir: Path, on_wanted: Callable[[Wanted], None]) -> None:
+    def __init__(self, engine: Engine, rundir: Path) -> None:
         self._engine = engine
-        self._on_wanted = on_wanted
         self._block = UdpBlock()
         self._udp_ports = UdpPorts()
         self._datapaths: tuple[DatapathSupport, ...] = KernelSupport(engine, rundir), UserspaceSupport(rundir)
@@ -82,8 +81,6 @@ class Planner:
             with self._attempt():
                 datapath.notice()
         if request:
-            with self._attempt():
-                self._on_wanted(request.wanted)
             with self._attempt():
                 self._serve(request)
         faults = [*self._failures, *(fault for datapath in self._datapaths for fault in datapath.faults())]

@@ -1,4 +1,4 @@
-"""The helper bridge's flows, which join a key's two halves. bpf/backing/helper.h prepares the frames."""
+"""The helper bridge's flows, which join a key's two halves. bpf/ports/helper.h prepares the frames."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import struct
 from typing import Final, NamedTuple
 
 from ovs_stt.engine.key_path import KeyForm
-from ovs_stt.engine.spec import OVN_OPTION, WIDE_KEY_ID, WIDE_KEY_OPTION
+from ovs_stt.engine.spec import WIDE_KEY_ID, WIDE_KEY_OPTION
 from ovs_stt.ovs import openflow as of
 
-# The Geneve options that the bridge maps to tun_metadata0 and tun_metadata1.
-OPTIONS: Final = (WIDE_KEY_OPTION, OVN_OPTION)
+# The Geneve options that the bridge maps, from tun_metadata0 on.
+OPTIONS: Final = (WIDE_KEY_OPTION,)
 
 # From `enum label`: the first byte of the destination address picks the flow. Its top bit marks a probe.
 _BASE, _IPV6, _FROM_THIS_HOST, _FORM_SHIFT, _LABEL_MASK = 0x02, 0x04, 0x08, 4, 0x7F
@@ -35,7 +35,7 @@ class _Field(NamedTuple):
 
 
 _TUN_ID, _MARK = _Field(16, 8), _Field(33, 4)
-_WIDE_KEY, _OVN_PORTS = _Field(40, 8), _Field(41, 4)
+_WIDE_KEY = _Field(40, 8)
 # Source and destination. A flow touches one family only, since the kernel refuses a mask with both.
 _IPV4_ENDS, _IPV6_ENDS = (_Field(31, 4), _Field(32, 4)), (_Field(109, 16), _Field(110, 16))
 
@@ -57,7 +57,6 @@ _JOIN_KEY: Final = {
     KeyForm.OPTION: _move(_TUN_ID, _WIDE_KEY, 32)
     + _move(_MARK, _WIDE_KEY, 32, to_bit=32)
     + _load(WIDE_KEY_ID, _TUN_ID),
-    KeyForm.OVN_OPTION: _move(_MARK, _OVN_PORTS, 32),
 }
 
 

@@ -179,9 +179,8 @@ class Watcher:
 
     def _drop_unwanted(self, desired: DesiredState) -> None:
         wanted = {device for devices in desired.devices.values() for device in devices}
-        for device, form in self._key_path.targets().items():
-            if device not in wanted and form is not KeyForm.OVN_OPTION:
-                self._key_path.remove_target(device)
+        for device in self._key_path.targets().keys() - wanted:
+            self._key_path.remove_target(device)
         for bridge in self._bridges.keys() - (
             {HELPER_BRIDGE, *desired.devices} if desired.helper_device else set()
         ):

@@ -111,7 +111,7 @@ def compile_with_the_engine(text):
         "-idirafter",
         headers,
     ]
-    source = f'#include "common/upcall.h"\n{text}'.encode()
+    source = f'#include "ports/upcall.h"\n{text}'.encode()
     return subprocess.check_output([*command, "-c", "-xc", "-", "-o", "-"], input=source, cwd=SOURCE.parent)
 
 

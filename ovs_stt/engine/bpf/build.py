@@ -8,7 +8,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-SOURCE = Path(__file__).with_name("engine.c")
+SOURCES = Path(__file__).parent
 
 # What to install when the compiler cannot find a header.
 _PACKAGE_OF_HEADER = {"bpf/": "libbpf-dev", "linux/": "linux-libc-dev", "asm/": "linux-libc-dev"}
@@ -18,17 +18,22 @@ class BuildError(Exception):
     """The engine could not be compiled; the text says what to install."""
 
 
-def compile_object(output: Path) -> None:
+def compile_objects(folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for source in sorted(SOURCES.glob("*.c")):
+        _compile(source, folder / f"{source.stem}.o")
+
+
+def _compile(source: Path, output: Path) -> None:
     clang = shutil.which("clang")
     if clang is None:
         raise BuildError("building the eBPF engine needs clang: apt-get install clang")
-    output.parent.mkdir(parents=True, exist_ok=True)
     # Debian keeps asm/types.h under the machine's triplet, where a BPF target does not look.
     machine_headers = Path("/usr/include", sysconfig.get_config_var("MULTIARCH") or "")
     command = [clang, "-target", "bpf", "-mcpu=v3", "-O2", "-g", "-Wall", "-ffreestanding"]
-    command += [f"-fdebug-prefix-map={SOURCE.parent}=.", "-I.", "-idirafter", str(machine_headers)]
-    command += ["-c", SOURCE.name, "-o", str(output.resolve())]
-    result = subprocess.run(command, cwd=SOURCE.parent, capture_output=True, text=True, check=False)
+    command += [f"-fdebug-prefix-map={SOURCES}=.", "-I.", "-idirafter", str(machine_headers)]
+    command += ["-c", source.name, "-o", str(output.resolve())]
+    result = subprocess.run(command, cwd=SOURCES, capture_output=True, text=True, check=False)
     if result.returncode:
         raise BuildError(_explain(result.stderr))
     sys.stderr.write(result.stderr)
@@ -43,6 +48,6 @@ def _explain(compiler_output: str) -> str:
 
 if __name__ == "__main__":
     try:
-        compile_object(SOURCE.with_suffix(".o"))
+        compile_objects(SOURCES)
     except BuildError as error:
         sys.exit(str(error))

@@ -1,19 +1,10 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /* The engine's tc programs, one for each place where a packet enters it. */
-#include "accelerator/answer.h"
-#include "accelerator/ask.h"
-#include "accelerator/device.h"
 #include "backing/geneve.h"
 #include "backing/metadata.h"
 #include "receive/underlay.h"
 
 char LICENSE[] SEC("license") = "Dual BSD/GPL";
-
-/* tcx knows no "stolen", and would pass such a packet on. */
-INLINE int tcx_verdict(int verdict)
-{
-	return verdict == TC_ACT_STOLEN && bpf_core_type_exists(struct tcx_entry___new_in_6_6) ? TC_ACT_SHOT : verdict;
-}
 
 /* Ingress of an underlay device. */
 SEC("tc") int stt_underlay(struct __sk_buff *skb)
@@ -33,11 +24,6 @@ SEC("tc") int stt_ipsec_stamp(struct __sk_buff *skb)
 	return ipsec_stamp(skb, array_entry(&stt_scratch, bpf_get_smp_processor_id()));
 }
 
-INLINE int send_if_made(struct __sk_buff *skb, struct scratch *scratch, int outcome)
-{
-	return outcome == GO_ON ? send(skb, scratch) : outcome;
-}
-
 INLINE int resume(struct __sk_buff *skb, struct scratch *scratch)
 {
 	switch (restore_from_mark(skb, &scratch->tunnel)) {
@@ -45,10 +31,6 @@ INLINE int resume(struct __sk_buff *skb, struct scratch *scratch)
 		return send(skb, scratch);
 	case HAND_TO_SWITCH:
 		return into_geneve_backing(skb, scratch);
-	case ASK:
-		return send_if_made(skb, scratch, make_question(skb, scratch));
-	case READ_MESSAGE:
-		return send_if_made(skb, scratch, take_message(skb, scratch));
 	default:
 		return drop(QUEUE_OVERRUN);
 	}
@@ -104,17 +86,6 @@ SEC("action") int stt_loopback(struct __sk_buff *skb)
 	return leave_loopback(skb);
 }
 
-/* Egress and ingress of a Geneve or VXLAN device that is accelerated. */
-SEC("tc") int stt_overlay_out(struct __sk_buff *skb)
-{
-	return from_overlay(skb);
-}
-
-SEC("tc") int stt_overlay_in(struct __sk_buff *skb)
-{
-	return tcx_verdict(into_overlay(skb));
-}
-
 /* Ingress of our end of a userspace switch's device. */
 SEC("tc") int stt_geneve(struct __sk_buff *skb)
 {
@@ -152,8 +123,6 @@ SEC("tc") int stt_daemon(struct __sk_buff *skb)
 		if (load_outer(skb, scratch, header->start))
 			return TC_ACT_SHOT;
 		return receive(skb, scratch, header->ifindex);
-	case ASK_PEER:
-		return send_if_made(skb, scratch, make_question_if_due(skb, scratch));
 	default:
 		return TC_ACT_SHOT;
 	}

@@ -1,4 +1,4 @@
-"""The bytes of the engine's tables, mirroring state.h, counters.h and upcall.h in bpf/common/."""
+"""The bytes of the engine's tables, mirroring the headers in bpf/common/ and bpf/ports/."""
 
 from __future__ import annotations
 
@@ -84,7 +84,6 @@ class Rank(enum.IntFlag):
 class UpcallKind(enum.IntEnum):
     NEW_SENDER = 2
     NEW_PATH = 3
-    ASK_PEER = 6
 
 
 def pack_address(address: Address | None) -> bytes:

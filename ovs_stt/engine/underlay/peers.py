@@ -52,8 +52,6 @@ class Peers:
         self.paths = Paths(host, datapath, is_tunnel)
         self.senders = Senders(host, datapath, self.underlays, self.listeners, allow)
         self.counters = PeerCounters(datapath)
-        # Whoever else keeps IPsec verdicts in a table. They are called before the programs trust those again.
-        self.ipsec_followers: list[Callable[[], None]] = [self.paths.follow_ipsec, self.senders.follow_ipsec]
         self._flow_ports = 0
         self._round: deque[PathKey | Ends] = deque()
         self._wants_round = True
@@ -148,8 +146,8 @@ class Peers:
         if stamp == self._datapath.settings.ipsec_stamp and not is_announced:
             return False
         self._host.ipsec.reload()
-        for follow in self.ipsec_followers:
-            follow()
+        self.paths.follow_ipsec()
+        self.senders.follow_ipsec()
         self._publish_marks()
         self._datapath.configure(ipsec_stamp=stamp)
         log.debug("judged all peers under the IPsec policies with stamp %#x", stamp)

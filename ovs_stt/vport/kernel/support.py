@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping, Set
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
-from ovs_stt.engine.key_path import KeyForm
 from ovs_stt.engine.spec import Attachment, MetadataBacking, PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
@@ -18,7 +17,6 @@ if TYPE_CHECKING:
     from ovs_stt.engine import Engine
 
 _HELPER_PORT: Final = "stt_key_tun_sys"
-_ACCELERATOR_SETTING: Final = "stt-accelerate"
 # For how long `ovs-vsctl` may be kept waiting until wide keys work.
 _SETTLE_SECONDS: Final = 2.0
 
@@ -45,18 +43,12 @@ class KernelSupport(DatapathSupport):
         self, wanted: Wanted, previous: Mapping[str, PortSpec], udp_ports: UdpPorts
     ) -> Mapping[str, Attachment | SttError]:
         chosen = self._devices.choose(wanted, previous, udp_ports)
-        if chosen or self._accelerator_needs_helper(wanted):
+        if chosen:
             before = udp_port_of(self._helper_device) if self._helper_device else None
             self._helper_device = f"{DEVICE_PREFIX}{udp_ports.claim(before)}"
         else:
             self._helper_device = None
         return chosen
-
-    def _accelerator_needs_helper(self, wanted: Wanted) -> bool:
-        """It keeps its targets for a while after the setting has gone."""
-        has_kernel_bridge = not all(bridge.userspace for bridge in wanted.bridges.values())
-        is_on = _ACCELERATOR_SETTING in wanted.settings and has_kernel_bridge
-        return is_on or KeyForm.OVN_OPTION in self._key_path.targets().values()
 
     def shown_type(self, spec: PortSpec) -> ShownType:
         return backing_type(spec, self.udp_port(spec) or 0)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "backing/flow_choice.h"
-#include "receive/segment.h"
+#include "reassembly/segment.h"
 
 #define GENEVE_OPTIONS_MASK 0x3f
 #define GENEVE_CRITICAL 0x40

@@ -99,6 +99,12 @@ INLINE void read_offload(struct __sk_buff *context, struct offload *offload)
 	offload->field = place.field;
 }
 
+/* tcx knows no "stolen", and would pass such a packet on. */
+INLINE int tcx_verdict(int verdict)
+{
+	return verdict == TC_ACT_STOLEN && bpf_core_type_exists(struct tcx_entry___new_in_6_6) ? TC_ACT_SHOT : verdict;
+}
+
 enum skb_drop_reason { SKB_DROP_REASON_SKB_BAD_GSO };
 
 /* From Linux 7.1 on, a device drops a TCP GSO packet unless its transport offset points at a TCP header. */

@@ -72,6 +72,17 @@ INLINE void build_ip(struct scratch *scratch, const struct ip_fields *fields, __
 		build_ipv6(scratch, fields, l4_length);
 }
 
+/* The CPU's number fills the low bits, so CPUs share no counter and never repeat each other. */
+INLINE __be32 next_frame_id(struct scratch *scratch)
+{
+	if (!scratch->next_frame_id) {
+		scratch->next_frame_id = bpf_get_prandom_u32() << scratch->settings.cpu_bits;
+		scratch->next_ip_id = bpf_get_prandom_u32();
+	}
+	scratch->next_frame_id += 1 << scratch->settings.cpu_bits;
+	return bpf_htonl(scratch->next_frame_id | bpf_get_smp_processor_id());
+}
+
 INLINE __u8 outer_tos(const struct scratch *scratch)
 {
 	__u8 dscp = scratch->tunnel.flags & INHERIT_TOS ? scratch->inner.tos : scratch->tunnel.tos;

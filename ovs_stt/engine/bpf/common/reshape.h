@@ -195,3 +195,10 @@ GLOBAL int limit_gso_size(struct __sk_buff *skb, __u32 limit)
 	}
 	return 0;
 }
+
+/* Tells the stack that the inner checksum needs no check: the outer one has vouched for the bytes. */
+INLINE void vouch_for_checksum(struct __sk_buff *skb, struct scratch *scratch)
+{
+	bpf_csum_level(skb, BPF_CSUM_LEVEL_INC);
+	scratch->offload.state = CHECKSUM_UNNECESSARY;
+}

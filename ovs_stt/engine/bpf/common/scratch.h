@@ -1,18 +1,22 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /* Each CPU's scratch area: what is known of the packet in hand, and a buffer to build the next in.
- * Only programs at tc ingress use it, and those never nest.
+ * Only programs at tc ingress use stt_scratch, and those never nest.
  */
 #pragma once
 
 #include "common/counters.h"
 #include "common/kernel.h"
 
+/* How many bytes of a tunnel's own headers may stand between the frame header and the frame. */
+#ifndef MAX_TUNNEL_HEADERS
+#define MAX_TUNNEL_HEADERS 0
+#endif
+
 /* Places in the buffer. Each Ethernet header is placed so that the IP header behind it is aligned. */
 #define OUTER 34
 #define OUTER_IP (OUTER + ETH_HLEN)
 #define STREAM_HEAD 192
-#define STREAM_FRAME (STREAM_HEAD + STT_LEN)
-#define PAYLOAD 448
+#define PAYLOAD (448 + MAX_TUNNEL_HEADERS)
 #define FRAME (PAYLOAD + STT_LEN)
 #define BUFFER_END (FRAME + 65536 + 64)
 #define MAX_PEEK_OFFSET 255
@@ -20,7 +24,7 @@
 /* The frame header and the longest inner headers: Ethernet, IPv4 and TCP, with options. */
 struct frame_head {
 	struct stt_header stt;
-	__u8 inner[158];
+	__u8 inner[MAX_TUNNEL_HEADERS + 158];
 } __attribute__((aligned(8)));
 
 /* From a loop's body, in place of a tc verdict. The verifier of Linux 6.1 walks every turn of a loop,
@@ -116,6 +120,8 @@ struct scratch {
 	/* The daemon handed this packet back, so asking it again would be a loop. */
 	bool retried;
 	bool over_veth;
+	/* The length of the tunnel's own headers in the frame in hand. */
+	__u16 tunnel_headers;
 
 	/* These last from packet to packet. */
 	struct caches caches;
@@ -133,9 +139,8 @@ struct scratch {
 
 ARRAY(stt_scratch, struct scratch, ONE_PER_CPU);
 
-INLINE struct scratch *begin_scratch(struct __sk_buff *skb)
+INLINE struct scratch *prepare_scratch(struct __sk_buff *skb, struct scratch *scratch)
 {
-	struct scratch *scratch = array_entry(&stt_scratch, bpf_get_smp_processor_id());
 	struct settings *settings = array_entry(&stt_settings, 0);
 
 	if (!scratch || !settings)
@@ -147,6 +152,11 @@ INLINE struct scratch *begin_scratch(struct __sk_buff *skb)
 	scratch->retried = false;
 	read_offload(skb, &scratch->offload);
 	return scratch;
+}
+
+INLINE struct scratch *begin_scratch(struct __sk_buff *skb)
+{
+	return prepare_scratch(skb, array_entry(&stt_scratch, bpf_get_smp_processor_id()));
 }
 
 /* Gives the verifier an upper bound that the compiler cannot optimise away. The general case falls
@@ -225,4 +235,10 @@ INLINE struct path_key path_key(const struct scratch *scratch)
 INLINE struct stt_header *frame_header(struct scratch *scratch)
 {
 	return (void *)scratch->buffer + PAYLOAD;
+}
+
+/* Where the tenant's frame starts, counted from the frame header. */
+INLINE __u32 frame_offset(const struct scratch *scratch)
+{
+	return STT_LEN + (MAX_TUNNEL_HEADERS ? scratch->tunnel_headers : 0);
 }

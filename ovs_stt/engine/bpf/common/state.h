@@ -1,41 +1,11 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* The tables that the daemon writes and the programs read. engine/layout.py mirrors the structures.
- * They outlive the daemon, so a change to one is a new state format. A new table is not, nor a new size.
+/* What the daemon writes and the programs read. engine/tables/layout.py mirrors the structures.
+ * The ports' tables outlive the daemon, so a change to one is a new state format. A new table is not, nor
+ * a new size.
  */
 #pragma once
 
-#include "common/wire.h"
-
-#define MAX_PORTS 4096
-#define MAX_PATHS 32768
-#define MAX_SENDERS 131072
-#define MAX_ADDRESSES 131072
-#define MAX_DEVICES 65536
-#define MAX_REPORTED_MTUS 16384
-#define MAX_ALLOWED 4096
-#define RECORD_SIZE 1024
-
-#define ARRAY(name, value_type, count)            \
-	struct {                                  \
-		__uint(type, BPF_MAP_TYPE_ARRAY); \
-		__uint(max_entries, count);       \
-		__type(key, __u32);               \
-		__type(value, value_type);        \
-	} name SEC(".maps")
-
-#define TABLE(name, map_type, key_type, value_type, count) \
-	struct {                                           \
-		__uint(type, map_type);                    \
-		__uint(map_flags, BPF_F_NO_PREALLOC);      \
-		__uint(max_entries, count);                \
-		__type(key, key_type);                     \
-		__type(value, value_type);                 \
-	} name SEC(".maps")
-
-/* The loader gives an array of this size one entry for each possible CPU. Unlike a per-CPU map, it
- * may have large entries, and one CPU can read another's.
- */
-#define ONE_PER_CPU 0
+#include "common/maps.h"
 
 enum tunnel_flag {
 	KEY_FROM_FLOW = 1 << 0,
@@ -63,10 +33,10 @@ struct tunnel {
 	__u16 flags;
 	__u8 tos;
 	__u8 ttl;
-	__be16 udp_port; /* of an accelerated frame */
+	__u16 reserved;
 };
 
-enum attachment { DEVICE, METADATA_BACKING, GENEVE_BACKING, OVERLAY };
+enum attachment { DEVICE, METADATA_BACKING, GENEVE_BACKING };
 
 enum port_flag {
 	PORT_DOWN = 1 << 0,
@@ -166,43 +136,4 @@ struct settings {
 	__u32 generation; /* changes after every change to a table */
 };
 
-struct port_bitmap {
-	__u8 bits[65536 / 8];
-};
-
-/* Only the daemon reads these: they keep each port's specification for the next daemon. */
-struct record {
-	char json[RECORD_SIZE];
-};
-
-ARRAY(stt_format, __u32, 1);
 ARRAY(stt_settings, struct settings, 1);
-ARRAY(stt_listening, struct port_bitmap, 1);
-TABLE(stt_records, BPF_MAP_TYPE_HASH, __u32, struct record, MAX_PORTS);
-/* Twice the ports, since a changed port's new entry goes in before its old one goes out. */
-TABLE(stt_entrances, BPF_MAP_TYPE_HASH, struct tx_port_key, struct port, 2 * MAX_PORTS);
-TABLE(stt_matches, BPF_MAP_TYPE_HASH, struct match, struct port, 2 * MAX_PORTS);
-TABLE(stt_paths, BPF_MAP_TYPE_HASH, struct path_key, struct path, MAX_PATHS);
-TABLE(stt_senders, BPF_MAP_TYPE_HASH, struct sender_key, struct sender, MAX_SENDERS);
-TABLE(stt_addresses, BPF_MAP_TYPE_HASH, union address, __u8, MAX_ADDRESSES);
-TABLE(stt_devices, BPF_MAP_TYPE_HASH, __u32, __u32, MAX_DEVICES);
-/* The programs write this one, and the daemon clears it. */
-TABLE(stt_path_mtus, BPF_MAP_TYPE_HASH, union address, struct reported_mtu, MAX_REPORTED_MTUS);
-TABLE(stt_allowed, BPF_MAP_TYPE_LPM_TRIE, struct prefix, __u8, 2 * MAX_ALLOWED);
-
-INLINE bool same_words(const void *a, const void *b, int words)
-{
-	__u64 difference = 0;
-
-#pragma clang loop unroll(full)
-	for (int i = 0; i < words; i++)
-		difference |= ((const __u64 *)a)[i] ^ ((const __u64 *)b)[i];
-	return !difference;
-}
-
-#define SAME(a, b) same_words(a, b, sizeof(*(a)) / 8)
-
-INLINE void *array_entry(void *map, __u32 index)
-{
-	return bpf_map_lookup_elem(map, &index);
-}

@@ -92,12 +92,24 @@ struct stt_header {
 	__u8 version;
 	__u8 flags;
 	__u8 l4_offset;
-	__u8 kind; /* like the UDP port, only in an accelerated frame */
+	__u8 reserved;
 	__be16 mss;
 	__be16 vlan;
 	__be64 key;
-	__be16 udp_port;
+	__be16 padding;
 } __attribute__((packed, aligned(2)));
+
+/* Only a frame's first segment has a version. So the accelerator's segments, which share the TCP port with
+ * those of STT ports, stand out by their window and source port.
+ */
+#define ACCELERATOR_WINDOW 0x8181
+#define ACCELERATOR_FIRST_PORT 0xf000
+
+INLINE bool is_accelerators(const struct tcp_header *tcp)
+{
+	return tcp->window == ACCELERATOR_WINDOW && tcp->data_offset == TCP_LEN / 4 << 4 &&
+	       bpf_ntohs(tcp->source_port) >= ACCELERATOR_FIRST_PORT;
+}
 
 /* IPv6, or IPv4 in its mapped form. All zeros is "none". */
 union address {

@@ -2,10 +2,9 @@
 /* Decides whose segments the engine takes. */
 #pragma once
 
-#include "accelerator/state.h"
 #include "common/ipsec.h"
-#include "common/route.h"
-#include "receive/segment.h"
+#include "ports/route.h"
+#include "reassembly/segment.h"
 
 #define FLOW_REMOTE_RANKS 0xf0f0
 #define NO_VERDICT (-1)
@@ -97,6 +96,5 @@ INLINE bool some_port_may_listen(const struct scratch *scratch)
 {
 	struct sender_key key = { .remote = scratch->tunnel.ends.remote };
 
-	return scratch->settings.ranks_in_use & FLOW_REMOTE_RANKS || bpf_map_lookup_elem(&stt_senders, &key) ||
-	       is_listed(stored_verdict(&key.remote));
+	return scratch->settings.ranks_in_use & FLOW_REMOTE_RANKS || bpf_map_lookup_elem(&stt_senders, &key);
 }

@@ -2,9 +2,8 @@
 /* Finds the port of a received frame and hands the frame to it. */
 #pragma once
 
-#include "accelerator/admit.h"
-#include "backing/helper.h"
 #include "common/reshape.h"
+#include "ports/helper.h"
 
 /* Longer than a packet waits in the backlog. */
 #define BACKLOG_HOLD_NS 20000000
@@ -62,23 +61,6 @@ INLINE int drop_stray(struct scratch *scratch)
 	return drop(NO_PORT);
 }
 
-/* For a frame from the wire, which may be an accelerated one. Counts the drop if it has no place. */
-INLINE bool find_port_or_drop(struct __sk_buff *skb, struct scratch *scratch)
-{
-	int reason;
-
-	if (marking_of(&scratch->tunnel)) {
-		reason = find_overlay(skb, scratch);
-		if (reason)
-			drop(reason);
-		return !reason;
-	}
-	if (find_port(scratch))
-		return true;
-	drop_stray(scratch);
-	return false;
-}
-
 INLINE bool exceeds_mtu(struct __sk_buff *skb, const struct port *port)
 {
 	return port->mtu && !skb->gso_size && skb->len > port->mtu + ETH_HLEN + VLAN_LEN;
@@ -128,11 +110,6 @@ GLOBAL int deliver(struct __sk_buff *skb, struct scratch *scratch, __u32 keep)
 		skb->mark = 0;
 		if (!keep && can_skip_backlog(skb, scratch))
 			return bpf_redirect_peer(ifindex, 0);
-	} else if (scratch->port.attachment == OVERLAY) {
-		ifindex = address_to_overlay(skb, scratch);
-		if (!ifindex)
-			return drop(WIDE_KEY_UNDELIVERED);
-		flags = BPF_F_INGRESS;
 	} else if ((form = helpers_form(&scratch->port, scratch->tunnel.key))) {
 		ifindex = address_to_helper(skb, &scratch->tunnel, ifindex, form);
 		if (!ifindex)
@@ -158,13 +135,6 @@ GLOBAL int deliver(struct __sk_buff *skb, struct scratch *scratch, __u32 keep)
 INLINE long restore_tag(struct __sk_buff *skb, const struct stt_header *stt)
 {
 	return stt->vlan ? bpf_skb_vlan_push(skb, VLAN, bpf_ntohs(stt->vlan) & ~STT_VLAN_PRESENT) : 0;
-}
-
-/* Tells the stack that the inner checksum needs no check: the outer one has vouched for the bytes. */
-INLINE void vouch_for_checksum(struct __sk_buff *skb, struct scratch *scratch)
-{
-	bpf_csum_level(skb, BPF_CSUM_LEVEL_INC);
-	scratch->offload.state = CHECKSUM_UNNECESSARY;
 }
 
 /* A device allows for one tag in the frame and one beside it, so a full frame with two needs both places. */

@@ -6,8 +6,8 @@
  */
 #pragma once
 
-#include "receive/pending.h"
-#include "receive/segment.h"
+#include "reassembly/pending.h"
+#include "reassembly/segment.h"
 
 /* A jumbo frame fits. */
 #define MAX_FRAGMENTED (5 * CHUNK)

@@ -1,8 +1,8 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* Sends the probes of a peer's `ovs-stt doctor` back. cli/checks/probe.py says what they are for. */
+/* Sends the probes of a peer's `ovs-stt doctor` back. doctor/probe.py says what they are for. */
 #pragma once
 
-#include "receive/segment.h"
+#include "reassembly/segment.h"
 
 /* Offset 64 of a frame of 64 bytes: malformed to every implementation. */
 #define PROBE_SEQUENCE bpf_htonl(0x00400040)

@@ -44,9 +44,6 @@ INLINE int meet_sender(struct __sk_buff *skb, struct scratch *scratch)
 	if (some_port_may_listen(scratch))
 		return ask_daemon(skb, scratch, NEW_SENDER, scratch->segment.packet_start);
 	if (!scratch->segment.offset && scratch->segment.length >= STT_LEN && !load_payload(skb, scratch, STT_LEN)) {
-		/* An accelerator asks all its peers. That this one is off is no loss. */
-		if (is_message(frame_header(scratch)))
-			return TC_ACT_SHOT;
 		scratch->tunnel.key = frame_header(scratch)->key;
 		if (!frame_header(scratch)->version)
 			note_stray(&scratch->tunnel);

@@ -5,10 +5,10 @@
 #pragma once
 
 #include "common/frame.h"
-#include "common/upcall.h"
+#include "ports/upcall.h"
+#include "reassembly/segment.h"
 #include "receive/admit.h"
 #include "receive/deliver.h"
-#include "receive/segment.h"
 
 #define SLOW_QUEUE_BYTES (8 << 20)
 /* A frame costs its sender one unit for each packet that it becomes, and one for each SLOW_UNIT_BYTES.
@@ -103,5 +103,5 @@ INLINE int deliver_finished(struct __sk_buff *skb, struct scratch *scratch)
 	length = load_frame(skb, scratch, STT_MAX_FRAME, !(bpf_ntohs(tci) & STT_VLAN_PRESENT));
 	if (length < 0)
 		return drop(MALFORMED_FRAME);
-	return find_port_or_drop(skb, scratch) ? deliver_buffer(skb, scratch, length, false) : TC_ACT_SHOT;
+	return find_port(scratch) ? deliver_buffer(skb, scratch, length, false) : drop_stray(scratch);
 }

@@ -86,6 +86,8 @@ INLINE int from_underlay(struct __sk_buff *skb, __u32 start)
 	scratch = begin_scratch(skb);
 	if (!scratch || load_outer(skb, scratch, start))
 		return TC_ACT_UNSPEC;
+	if (interest == SEGMENT && is_accelerators(buffer_at(scratch, OUTER_IP + ip_length_of(skb->protocol))))
+		return TC_ACT_UNSPEC;
 	if (interest == TOO_BIG_REPORT)
 		return take_too_big_report(skb, scratch);
 	if (interest == LATER_FRAGMENT) {

@@ -33,7 +33,7 @@ GLOBAL int classify(struct __sk_buff *skb, struct scratch *scratch)
 	stt = frame_header(scratch);
 	inner = &scratch->inner;
 	head = MIN(scratch->segment.length, sizeof(struct frame_head));
-	if (load_payload(skb, scratch, head) || !known_version(stt))
+	if (load_payload(skb, scratch, head) || stt->version)
 		return UNUSUAL;
 	if (!(stt->flags & STT_PARTIAL))
 		return FINISHED;
@@ -133,11 +133,11 @@ INLINE int deliver_in_place(struct __sk_buff *skb, struct scratch *scratch)
 /* The frame came in one segment, or has been collected. Its start is in the buffer. */
 INLINE int deliver_whole(struct __sk_buff *skb, struct scratch *scratch, enum frame_kind kind)
 {
-	if (!known_version(frame_header(scratch)))
+	if (frame_header(scratch)->version)
 		return drop(BAD_VERSION);
-	take_key(&scratch->tunnel, frame_header(scratch));
-	if (!find_port_or_drop(skb, scratch))
-		return TC_ACT_SHOT;
+	scratch->tunnel.key = frame_header(scratch)->key;
+	if (!find_port(scratch))
+		return drop_stray(scratch);
 	if (kind == FINISHED && needs_no_change(skb, scratch))
 		return deliver_in_place(skb, scratch);
 	if (kind == UNUSUAL ||

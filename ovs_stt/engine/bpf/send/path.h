@@ -5,7 +5,7 @@
 #pragma once
 
 #include "common/ipsec.h"
-#include "common/route.h"
+#include "ports/route.h"
 
 /* In place of a drop reason. */
 #define PATH_UNKNOWN (-1)

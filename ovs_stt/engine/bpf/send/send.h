@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/frame.h"
-#include "common/upcall.h"
+#include "ports/upcall.h"
 #include "receive/admit.h"
 #include "receive/deliver.h"
 #include "send/path.h"

@@ -2,10 +2,10 @@
 /* Turns the frame in hand into segments on scratch->path. */
 #pragma once
 
-#include "accelerator/marking.h"
 #include "common/inner.h"
 #include "common/outer.h"
 #include "common/reshape.h"
+#include "ports/counters.h"
 #include "send/veth.h"
 
 /* Keeps a segment within what the skb helpers handle, however large the link's MTU. */
@@ -19,20 +19,9 @@ INLINE __u32 segment_room(const struct scratch *scratch)
 	return MIN(scratch->path.mtu - outer_ip_length(scratch) - TCP_LEN, MAX_SEGMENT_PAYLOAD);
 }
 
-/* The CPU's number fills the low bits, so CPUs share no counter and never repeat each other. */
-INLINE __be32 next_frame_id(struct scratch *scratch)
-{
-	if (!scratch->next_frame_id) {
-		scratch->next_frame_id = bpf_get_prandom_u32() << scratch->settings.cpu_bits;
-		scratch->next_ip_id = bpf_get_prandom_u32();
-	}
-	scratch->next_frame_id += 1 << scratch->settings.cpu_bits;
-	return bpf_htonl(scratch->next_frame_id | bpf_get_smp_processor_id());
-}
-
 INLINE void begin_frame(struct __sk_buff *skb, struct scratch *scratch, __u32 length)
 {
-	write_key(frame_header(scratch), &scratch->tunnel);
+	frame_header(scratch)->key = scratch->tunnel.key;
 	scratch->segment.frame_id = next_frame_id(scratch);
 	scratch->segment.frame_length = STT_LEN + length;
 	scratch->segment.offset = 0;
@@ -41,8 +30,7 @@ INLINE void begin_frame(struct __sk_buff *skb, struct scratch *scratch, __u32 le
 	if (scratch->path.is_local)
 		bpf_skb_change_type(skb, PACKET_HOST);
 	count_sent(scratch->tunnel.slot, length);
-	if (marking_of(&scratch->tunnel) != MESSAGE_FRAME)
-		count_for_peer(&scratch->tunnel.ends.remote, true, length);
+	count_for_peer(&scratch->tunnel.ends.remote, true, length);
 }
 
 /* The kernel's neighbour table supplies the link header, so the engine has none to keep fresh. */

@@ -1,6 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /* Delivers a frame to a tunnel device of Open vSwitch, the target, with metadata that eBPF cannot write:
- * an ID of more than 32 bits, or a Geneve option that the switch accepts.
+ * an ID of more than 32 bits, or the wide-key option in a form that the switch accepts.
  *
  *   helper's ingress   the key goes into the ID and the mark
  *   helper bridge      a flow puts the two together, and sends the frame back
@@ -8,14 +8,14 @@
  *   lo's ingress       mirred passes it to the target
  *
  * Only mirred, and only from one ingress to another, keeps metadata; only lo turns a packet round with it.
- * engine/key_path.py fills the tables, and vport/kernel/flows.py has the flows.
+ * engine/key_path.py fills the tables, and wide_keys/flows.py has the flows.
  */
 #pragma once
 
-#include "backing/tunnel_key.h"
-#include "common/mark_slot.h"
+#include "ports/mark_slot.h"
+#include "ports/tunnel_key.h"
 
-enum key_form { KEY_FORM_UNKNOWN, KEY_IN_ID, KEY_IN_WIDE_OPTION, KEY_IN_OVN_OPTION };
+enum key_form { KEY_FORM_UNKNOWN, KEY_IN_ID, KEY_IN_WIDE_OPTION };
 
 /* On the way, a label takes the place of the first byte of the destination address. It picks the helper's
  * flow. It also makes the address some other host's, so that the stack drops a frame that gets past lo's
@@ -32,7 +32,6 @@ enum label {
 /* The priority, which outlasts the bridge and its upcalls, holds the target and above it that first byte. */
 #define TARGET_BITS 24
 #define TARGET_MASK ((1 << TARGET_BITS) - 1)
-#define VNI_BITS 24
 #define PROBE_MARK 0x73747403
 
 struct key_helper {
@@ -111,7 +110,7 @@ INLINE long swap_first_byte(struct __sk_buff *skb, __u8 *byte)
 INLINE int into_helper(struct __sk_buff *skb)
 {
 	struct tunnel tunnel = {};
-	__u32 route, low_bits = 32;
+	__u32 route;
 	__u64 key;
 	__u8 byte;
 
@@ -121,8 +120,6 @@ INLINE int into_helper(struct __sk_buff *skb)
 	byte = route >> TARGET_BITS;
 	if (!byte)
 		return drop(QUEUE_OVERRUN);
-	if ((byte & ~LABEL_PROBE) >> LABEL_FORM_SHIFT == KEY_IN_OVN_OPTION)
-		low_bits = VNI_BITS;
 	if (!is_ipv4(&tunnel.ends.remote))
 		byte |= LABEL_IPV6;
 	if (same_address(&tunnel.ends.remote, &tunnel.ends.local)) {
@@ -131,9 +128,9 @@ INLINE int into_helper(struct __sk_buff *skb)
 	}
 	key = bpf_be64_to_cpu(tunnel.key);
 	if (swap_first_byte(skb, &byte) ||
-	    write_metadata(skb, &tunnel.ends.local, &tunnel.ends.remote, key & ((1ULL << low_bits) - 1)))
+	    write_metadata(skb, &tunnel.ends.local, &tunnel.ends.remote, (__u32)key))
 		return drop(KERNEL_REFUSED);
-	skb->mark = key >> low_bits;
+	skb->mark = key >> 32;
 	skb->priority = byte << TARGET_BITS | (route & TARGET_MASK);
 	return TC_ACT_UNSPEC;
 }

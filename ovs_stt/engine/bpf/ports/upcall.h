@@ -1,8 +1,9 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
-/* Hands a packet to the daemon, behind a header that says why. engine/layout.py mirrors the header. */
+/* Hands a packet to the daemon, behind a header that says why. The daemon's layout.py mirrors it. */
 #pragma once
 
 #include "common/scratch.h"
+#include "ports/counters.h"
 
 #define NANOSECONDS 1000000000ULL
 #define UPCALL_ETHERTYPE bpf_htons(ETH_P_802_EX1)
@@ -11,7 +12,7 @@
 #define LOOKUP_BURST 2048
 
 /* The packet comes back unchanged once the daemon has filled in the table. */
-enum upcall_kind { NEW_SENDER = 2, NEW_PATH, ASK_PEER = 6 };
+enum upcall_kind { NEW_SENDER = 2, NEW_PATH };
 
 struct upcall_header {
 	__u8 macs[MAC_PAIR_LEN];

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/kernel.h"
-#include "common/state.h"
+#include "ports/tables.h"
 
 /* As a backing port's ID it may mean: the key is in the option. */
 #define WIDE_KEY_ID 0xffffff

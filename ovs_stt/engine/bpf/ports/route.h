@@ -7,6 +7,7 @@
 #pragma once
 
 #include "common/scratch.h"
+#include "ports/counters.h"
 
 #define LOOPBACK_IFINDEX 1
 /* From Linux 6.10 on. The mark shares its place with the resulting source MAC. */

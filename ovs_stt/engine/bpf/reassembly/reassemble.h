@@ -2,8 +2,8 @@
 /* Enters a segment in its frame's entry, and says what is to be done with it. */
 #pragma once
 
-#include "receive/pending.h"
-#include "receive/segment.h"
+#include "reassembly/pending.h"
+#include "reassembly/segment.h"
 
 /* So much of two first segments is compared, to tell a duplicate from a new frame with the same ID. */
 #define COMPARED_BYTES 2048

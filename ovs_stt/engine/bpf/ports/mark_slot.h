@@ -6,12 +6,12 @@
  */
 #pragma once
 
-#include "common/counters.h"
+#include "ports/counters.h"
 
 #define MARK_SLOTS 2048
 #define SERIAL_BITS 20
 
-enum next_action { SEND = 1, HAND_TO_SWITCH, ASK, READ_MESSAGE };
+enum next_action { SEND = 1, HAND_TO_SWITCH };
 
 struct mark_slot {
 	__u32 serial; /* the CPU, then a count */
