@@ -1,6 +1,6 @@
 """From captured packets to frames, and to what went wrong on the way."""
 
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Collection, Hashable, Iterator
 from dataclasses import dataclass
 
@@ -72,10 +72,12 @@ class Decoder:
             lifetime=_LIFETIME, max_bytes=_MAX_BYTES, max_frames=_MAX_FRAMES, marked=True
         )
         self._copies = Copies()
-        self._progress: dict[tuple[object, ...], _Progress] = {}
+        # Oldest first.
+        self._progress: OrderedDict[tuple[object, ...], _Progress] = OrderedDict()
 
     def feed(self, packet: Packet) -> Iterator[Decoded | Problem]:
         self.packets += 1
+        yield from self._expire(packet.time_ns)
         if packet.link_type not in LINK_TYPES:
             self.unknown_links[packet.link_type] += 1
             return
@@ -99,6 +101,10 @@ class Decoder:
         for identity, progress in self._progress.items():
             yield _incomplete(identity, progress)
 
+    def _expire(self, time_ns: int) -> Iterator[Problem]:
+        while self._progress and _is_overdue(next(iter(self._progress.values())), time_ns):
+            yield _incomplete(*self._progress.popitem(last=False))
+
     def _count(self, packet: Packet, frame: Hashable, offset: int, payload: bytes) -> bool:
         """Counts the packet as a segment or as a copy, and says whether it is a segment."""
         is_copy = self._copies.is_copy(packet, frame, offset, payload)
@@ -116,7 +122,8 @@ class Decoder:
         self._reassembler.drops.clear()
         frames = self._reassembler.add(segment, time_ns / NANOSECONDS)
         progress = self._progress.get(identity)
-        if progress is not None and time_ns - progress.time_ns >= _LIFETIME * NANOSECONDS:
+        # Where a capture's times go back, an overdue frame can stand behind one that is not.
+        if progress is not None and _is_overdue(progress, time_ns):
             yield _incomplete(identity, self._progress.pop(identity))
         progress = self._progress.setdefault(identity, _Progress(self.packets, time_ns, segment.frame_length))
         refusal = next((reason for reason in _REFUSALS if self._reassembler.drops[reason]), None)
@@ -155,6 +162,10 @@ def _identity(segment: Segment) -> tuple[object, ...]:
         segment.src_port,
         segment.dst_port,
     )
+
+
+def _is_overdue(progress: _Progress, time_ns: int) -> bool:
+    return time_ns - progress.time_ns >= _LIFETIME * NANOSECONDS
 
 
 def _incomplete(identity: tuple[object, ...], progress: _Progress) -> Problem:

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import json
 import lzma
 import random
@@ -13,6 +14,7 @@ from dataclasses import replace
 import pytest
 
 from ovs_stt.cli.main import main
+from ovs_stt.decode.decoder import Decoder, Problem
 from ovs_stt.decode.pcap import read_packets
 from tests.support.packets import (
     MACS,
@@ -256,6 +258,36 @@ def test_problems_are_listed_under_their_packets(decode):
     assert ([frame["drop"] for frame in report["frames"]], decode.written()) == (["bad_offload"], [])
     assert "--ignore-checksums" in decode.run(pcap(packets))[1]
     assert decode.report(pcap(packets), "--ignore-checksums")["frames"][0]["checksum"] == "unchecked"
+
+
+def test_an_incomplete_frame_is_reported_after_30_seconds_and_forgotten():
+    decoder = Decoder([7471], verify=True)
+    first, *_, ping = read_packets(io.BufferedReader(io.BytesIO(pcap(PACKETS))))
+
+    def reasons(seconds):
+        events = decoder.feed(replace(ping, time_ns=first.time_ns + seconds * 10**9))
+        return [(event.packet, event.reason) for event in events if isinstance(event, Problem)]
+
+    assert list(decoder.feed(first)) == []
+    assert (reasons(29), reasons(30), reasons(61)) == ([], [(1, "incomplete")], [])
+    assert list(decoder.leftovers()) == []
+
+
+@pytest.mark.parametrize("packets", [[], PACKETS, PACKETS[:1], [PACKETS[0], *PACKETS, PACKETS[0]]])
+def test_the_streamed_json_is_laid_out_like_a_whole_document(decode, packets):
+    _, out, _ = decode.run(pcap(packets), "--json")
+    assert out == json.dumps(json.loads(out), indent=2) + "\n"
+    assert list(json.loads(out)) == ["format", "frames", "problems", "summary"]
+
+
+def test_json_comes_out_before_the_capture_ends():
+    command = [sys.executable, "-u", "-m", "ovs_stt", "decode", "--json", "-"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(pcap(PACKETS))
+        process.stdin.flush()
+        assert any(b'"packet": 4' in line for line in process.stdout)
+        process.stdin.close()
+        assert b'"summary"' in process.stdout.read()
 
 
 def test_a_snap_length_keeps_the_headers_and_invents_no_bytes(decode):
