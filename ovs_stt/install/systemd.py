@@ -20,6 +20,7 @@ _COMMAND_SECONDS: Final = 300
 # The switch waits up to 8 seconds between attempts to connect.
 _CONNECT_SECONDS: Final = 60
 _DRAIN_SECONDS: Final = 15
+_SELINUX_MODULE: Final = Path(__file__).with_name("ovs-stt.cil")
 # What `systemctl reload openvswitch-switch` (on Fedora, `openvswitch`) runs: it saves the flows, restarts
 # the database and the switch, and puts the flows back. Reloading the switch's unit alone would leave it
 # stopped wherever that unit has no PIDFile, as on Debian 12.
@@ -119,7 +120,7 @@ class Systemd:
             if time.monotonic() > deadline:
                 raise SttError(
                     "ovs-vswitchd did not connect to the relay; see /var/log/openvswitch/ovs-vswitchd.log, "
-                    "and the audit log if SELinux or AppArmor confines the switch"
+                    f"and the audit log. Under SELinux, first run `semodule -i {_SELINUX_MODULE}`"
                 )
             time.sleep(0.2)
 

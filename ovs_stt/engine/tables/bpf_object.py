@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import os
-import re
 import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,11 +12,10 @@ from typing import Final
 
 from ovs_stt.engine.tables import layout
 from ovs_stt.errors import SttError
+from ovs_stt.linux import features
 from ovs_stt.linux.libbpf import LoadError, Map, Programs, library, possible_cpus
 
 _OBJECT: Final = Path(__file__).parents[1] / "bpf" / "engine.o"
-_KERNEL_BTF: Final = Path("/sys/kernel/btf/vmlinux")
-_OLDEST_KERNEL: Final = (6, 1)
 # Each daemon makes these anew, so their layout and size may change from one release to the next.
 _NOT_HANDED_OVER: Final = {
     "stt_scratch",
@@ -45,17 +43,20 @@ def explained(action: str) -> Iterator[None]:
 
 
 def check_host() -> None:
+    """Refuses, by name, what any of our eBPF objects would miss. It needs no privilege itself."""
     if os.geteuid():
         raise SttError("the engine needs root to load eBPF programs and make devices: run it with sudo")
+    features.check_capabilities()
     library()
-    release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < _OLDEST_KERNEL:
-        raise SttError(f"this kernel is {release}, and the engine needs Linux 6.1 or later: boot a newer one")
-    if not _KERNEL_BTF.exists():
-        raise SttError(
-            f"this kernel does not describe itself in {_KERNEL_BTF}: "
-            "boot one built with CONFIG_DEBUG_INFO_BTF, as distributions' kernels are, and mount /sys"
-        )
+    features.check_kernel()
+
+
+def load_programs(path: Path, reuse: Mapping[str, Map]) -> Programs:
+    """Loads an object. A refusal comes as an error for the operator."""
+    try:
+        return Programs(path, reuse)
+    except OSError as error:
+        raise _load_error(error) from None
 
 
 def state_format(maps: Mapping[str, Map]) -> int:
@@ -71,12 +72,8 @@ class BpfObject:
                 f"format {layout.STATE_FORMAT}: start the newer release again, or remove all STT ports "
                 "with `ovs-stt cleanup`"
             )
-        try:
-            self._programs = Programs(
-                _OBJECT, {n: m for n, m in running.items() if n not in _NOT_HANDED_OVER}
-            )
-        except OSError as error:
-            raise _load_error(error) from None
+        kept = {name: each for name, each in running.items() if name not in _NOT_HANDED_OVER}
+        self._programs = load_programs(_OBJECT, kept)
         self._programs.bind_all_maps()
         self.programs = self._programs.fds
         self.settings = layout.Settings.unpack(self.single("stt_settings"))

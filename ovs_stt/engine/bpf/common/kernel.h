@@ -46,9 +46,6 @@ struct metadata_dst {
 		struct ip_tunnel_info tun_info;
 	} u;
 };
-struct bpf_list_head___new_in_6_2 {
-	char any;
-};
 struct tcx_entry___new_in_6_6 {
 	char any;
 };
@@ -72,10 +69,14 @@ struct offload {
 
 /* From Linux 6.2 on, this lets a program read the skb without a helper call for each field. */
 extern void *bpf_cast_to_kern_ctx(void *context) __ksym __weak;
+/* The verifier's name for it. Older loaders and kernels cannot test the symbol itself. */
+enum special_kfunc_type { KF_bpf_cast_to_kern_ctx };
 
 INLINE struct sk_buff *readable_skb(struct __sk_buff *context)
 {
-	return bpf_core_type_exists(struct bpf_list_head___new_in_6_2) ? bpf_cast_to_kern_ctx(context) : NULL;
+	if (!bpf_core_enum_value_exists(enum special_kfunc_type, KF_bpf_cast_to_kern_ctx))
+		return NULL;
+	return bpf_cast_to_kern_ctx(context);
 }
 
 INLINE void read_offload(struct __sk_buff *context, struct offload *offload)
