@@ -8,13 +8,13 @@ from pathlib import Path
 
 from ovs_stt.errors import SttError
 from tools.guest.machine import JOB_FOLDER_IN_GUEST, Machine
-from tools.guest.root import RELEASES, Root
+from tools.guest.root import GUESTS, Root
 
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="scripts/guest", description="Run a command on a Debian release.")
     add = parser.add_argument
-    add("--release", choices=RELEASES, default="12")
+    add("--release", choices=GUESTS, default="12")
     add("--package", action="append", default=[], help="a further Debian package to unpack")
     add("--chroot", action="store_true", help="boot nothing: use the release's files on this kernel")
     add("--cpus", type=int, default=1)

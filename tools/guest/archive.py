@@ -17,10 +17,12 @@ _TIMEOUT = 1800
 class Archive:
     """An apt that believes that nothing is installed."""
 
-    def __init__(self, suite: str, folder: Path) -> None:
+    def __init__(self, suite: str, architecture: str, folder: Path, *, security: bool = False) -> None:
         self._folder = folder
         (folder / "lists/partial").mkdir(parents=True)
-        (folder / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {_MIRROR} {suite} main\n")
+        sources = [f"{_MIRROR} {suite}", *([f"{_MIRROR}-security {suite}-security"] if security else [])]
+        lines = [f"deb [signed-by={_KEYRING}] {source} main\n" for source in sources]
+        (folder / "sources.list").write_text("".join(lines))
         (folder / "status").touch()
         settings = {
             "Dir::State": folder,
@@ -30,6 +32,8 @@ class Archive:
             "Dir::Etc::sourcelist": folder / "sources.list",
             "Dir::Etc::sourceparts": "/dev/null",
             "Dir::Etc::preferencesparts": "/dev/null",
+            "APT::Architecture": architecture,
+            "APT::Architectures": architecture,
             "APT::Install-Recommends": "false",
             "APT::Sandbox::User": "root",
             "Acquire::GzipIndexes": "false",
@@ -52,15 +56,15 @@ class Archive:
 
     def _run(self, tool: str, *arguments: str) -> str:
         command = ["env", "--chdir", str(self._folder), find_tool(tool), *self._options, *arguments]
-        return run_command(command, label=f"`{tool} {arguments[0]}` for a guest", timeout=_TIMEOUT).stdout
+        return run_command(command, label=f"`{tool} {arguments[0]}`", timeout=_TIMEOUT).stdout
 
 
 @contextmanager
-def open_archive(suite: str) -> Iterator[Archive]:
+def open_archive(suite: str, architecture: str, *, security: bool = False) -> Iterator[Archive]:
     """The lists are fetched anew each time, since stale ones name files that the mirror has dropped."""
     folder = Path(tempfile.mkdtemp(prefix="stt-apt-"))
     try:
-        yield Archive(suite, folder)
+        yield Archive(suite, architecture, folder, security=security)
     finally:
         shutil.rmtree(folder)
 

@@ -13,14 +13,16 @@ from tools.guest.archive import Archive, unpack
 
 # Later releases split the image and the modules into packages of their own.
 _PACKAGE = re.compile(r"linux-(image|binary|modules|base)-\d")
+_CONFIG = re.compile(r"/boot/config-|/modules/[^/]+/config$")
 # A twentieth of all modules. Unpacking and indexing the rest would take most of the set-up time.
 _MODULES = re.compile(
-    r"kernel/(net/|lib/|crypto/|arch/x86/(crypto|lib)/|fs/(9p|netfs|fscache|overlayfs|erofs)/|drivers/"
+    r"kernel/(net/|lib/|crypto/|arch/\w+/(crypto|lib)/|fs/(9p|netfs|fscache|overlayfs|erofs)/|drivers/"
     r"(virtio/|block/virtio_blk|pps/pps_core|ptp/ptp\.|"
     r"net/([^/]+$|bonding/|ipvlan/|vmxnet3/|vxlan/|wireguard/|ethernet/intel/e1000)))"
 )
 # See "The Linux/x86 Boot Protocol" in the kernel's documentation.
-_SETUP_SECTORS, _PAYLOAD_FIELDS = 0x1F1, 0x248
+_SETUP_SECTORS, _X86_HEADER, _PAYLOAD_FIELDS = 0x1F1, 0x202, 0x248
+_X86_MAGIC = b"HdrS"
 _XZ_MAGIC = b"\xfd7zXZ\x00"
 
 
@@ -31,6 +33,11 @@ class Kernel:
     @property
     def image(self) -> Path:
         return self.folder / "vmlinux"
+
+    @property
+    def boot(self) -> Path:
+        """The guest's /boot, which holds only the configuration."""
+        return self.folder / "boot"
 
     @property
     def modules(self) -> Path:
@@ -46,17 +53,20 @@ class Kernel:
         listing = run_command([find_tool("modprobe"), *search, "--show-depends", "--all", *names]).stdout
         return [Path(path) for path in dict.fromkeys(re.findall(r"^insmod (.+\.ko)", listing, re.MULTILINE))]
 
-    def fetch(self, archive: Archive) -> None:
+    def fetch(self, archive: Archive, metapackage: str) -> None:
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
             everything, kept = Path(scratch, "everything"), Kernel(Path(scratch, "kept"))
             (everything / "usr/lib").mkdir(parents=True)
             (everything / "lib").symlink_to("usr/lib")
-            for package in archive.download(*filter(_PACKAGE.match, archive.closure("linux-image-amd64"))):
+            for package in archive.download(*filter(_PACKAGE.match, archive.closure(metapackage))):
                 unpack(package, everything)
             _keep_modules(Kernel(everything).modules, kept.folder / "lib/modules")
             run_command([find_tool("depmod"), "--basedir", str(kept.folder), kept.version])
             compressed = next(path for path in everything.rglob("vmlinuz*") if not path.is_symlink())
             kept.image.write_bytes(_decompress_image(compressed.read_bytes()))
+            kept.boot.mkdir()
+            config = next(path for path in everything.rglob("config*") if _CONFIG.search(str(path)))
+            (kept.boot / f"config-{kept.version}").write_bytes(config.read_bytes())
             kept.folder.rename(self.folder)
 
 
@@ -73,6 +83,8 @@ def _keep_modules(source: Path, parent: Path) -> None:
 
 def _decompress_image(image: bytes) -> bytes:
     """QEMU can start the plain ELF file, which saves decompressing it on an emulated CPU at every boot."""
+    if not image.startswith(_X86_MAGIC, _X86_HEADER):
+        return image
     offset, length = struct.unpack_from("<II", image, _PAYLOAD_FIELDS)
     start = (image[_SETUP_SECTORS] + 1) * 512 + offset
     payload = image[start : start + length - 4]  # The last four bytes give the plain size.

@@ -19,8 +19,13 @@ JOB_FOLDER_IN_GUEST = Path("/run/job")
 _BOOT_MODULES = ("virtio_pci", "9pnet_virtio", "9p", "overlay")
 # Nothing loads these two on demand in a guest without udev. The others, the kernel loads by itself.
 _PRELOADED_MODULES = ("openvswitch", "tun")
+# By architecture: the emulator, its options, and the console.
+_EMULATORS = {
+    "amd64": ("qemu-system-x86_64", ("-cpu", "qemu64,+rdrand"), "ttyS0"),
+    "arm64": ("qemu-system-aarch64", ("-machine", "virt", "-cpu", "neoverse-n1"), "ttyAMA0"),
+}
 _KERNEL_OPTIONS = (
-    "console=ttyS0 quiet panic=-1 oops=panic hostname=guest",
+    "quiet panic=-1 oops=panic hostname=guest",
     # The emulator shares its CPUs with other work, so time may jump.
     "nowatchdog no_timer_check tsc=reliable rcupdate.rcu_cpu_stall_suppress=1",
     # For speed. With fixed addresses QEMU reuses the code it translated for an earlier process.
@@ -54,11 +59,17 @@ class Machine:
         variables = {**root.environment, **(environment or {}), "OVS_STT_GUEST": root.release}
         (job_folder / "run.sh").write_text(_job_script(command, variables))
         timing = ["tcg", "-icount", "shift=0,sleep=off"] if count_instructions else ["tcg,thread=multi"]
+        emulator, hardware, serial_port = _EMULATORS[root.architecture]
         qemu = [
-            *(find_tool("qemu-system-x86_64"), "-accel", *timing),
-            *("-cpu", "qemu64,+rdrand", "-smp", str(cpus), "-m", "2048"),
+            *(find_tool(emulator), "-accel", *timing),
+            *(*hardware, "-smp", str(cpus), "-m", "2048"),
             *("-nodefaults", "-no-reboot", "-display", "none", "-serial", "stdio"),
-            *("-kernel", str(root.kernel.image), "-append", " ".join(_KERNEL_OPTIONS)),
+            *(
+                "-kernel",
+                str(root.kernel.image),
+                "-append",
+                " ".join([f"console={serial_port}", *_KERNEL_OPTIONS]),
+            ),
             *("-initrd", str(_make_initramfs(root, job_folder, folders))),
             *("-virtfs", "local,path=/,mount_tag=outside,security_model=none,readonly=on,multidevs=remap"),
             *("-virtfs", f"local,path={job_folder},mount_tag=job,security_model=none"),
@@ -134,16 +145,16 @@ def _make_initramfs(root: Root, job_folder: Path, folders: Sequence[Path]) -> Pa
     tree, archive = job_folder / "initramfs", job_folder / "initramfs.cpio"
     for folder in ("bin", "modules"):
         (tree / folder).mkdir(parents=True)
-    shutil.copy(find_tool("busybox"), tree / "bin/busybox")
+    shutil.copy(root.busybox, tree / "bin/busybox")
     shutil.copy(Path(__file__).with_name("init.sh"), tree / "init")
     (tree / "init").chmod(0o755)
     for position, module in enumerate(root.kernel.module_files(*_BOOT_MODULES)):
         shutil.copy(module, tree / f"modules/{position:02}-{module.name}")
     places = [(root.folder, Path("/")), (root.kernel.modules.parent, Path("/usr/lib/modules"))]
+    places += [(root.kernel.boot, Path("/boot"))] if root.kernel.boot.exists() else []
     places += [(folder.resolve(), folder) for folder in (*root.shared_folders, *folders)]
     (tree / "folders").write_text("".join(f"{source}\n{target}\n" for source, target in places))
-    run_command(
-        ["sh", "-c", 'cd "$1" && find . | bin/busybox cpio -o -H newc >"$2"', "sh", str(tree), str(archive)]
-    )
+    pack = 'cd "$1" && find . | "$0" cpio -o -H newc >"$2"'
+    run_command(["sh", "-c", pack, find_tool("busybox"), str(tree), str(archive)])
     shutil.rmtree(tree)
     return archive

@@ -6,7 +6,7 @@ import shutil
 import sys
 import sysconfig
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovs_stt.errors import SttError
@@ -23,6 +23,9 @@ _PACKAGE_LIST = CHECKOUT / "scripts/packages/guest.txt"
 class Release:
     suite: str
     further_packages: tuple[str, ...] = ()
+    architecture: str = "amd64"
+    # Of the kernel's package.
+    flavour: str = ""
 
 
 # OVN dropped STT after Debian 13's version.
@@ -31,6 +34,13 @@ RELEASES = {
     "13": Release("trixie", ("ovn-central", "ovn-host")),
     "testing": Release("testing"),
 }
+# A release on another kernel or CPU, or with more programs. Only the tests that name one use it.
+VARIANTS = {
+    **{f"{name}-rt": replace(release, flavour="-rt") for name, release in RELEASES.items()},
+    "12-containers": Release("bookworm", ("containerd",)),
+    "13-arm64": Release("trixie", ("busybox-static", "containerd"), "arm64"),
+}
+GUESTS = RELEASES | VARIANTS
 
 _UNWANTED_FOLDERS = ("doc", "info", "locale", "man")
 # What update-alternatives would link.
@@ -63,21 +73,29 @@ class Root:
     """Making one fetches what the cache lacks. `packages` are wanted beyond scripts/packages/guest.txt."""
 
     def __init__(self, release: str, *packages: str) -> None:
-        if release not in RELEASES:
-            raise SttError(f"there is no guest for Debian {release!r}; choose one of {', '.join(RELEASES)}")
+        if release not in GUESTS:
+            raise SttError(f"there is no guest for Debian {release!r}; choose one of {', '.join(GUESTS)}")
         if not _PACKAGE_LIST.exists() or platform.machine() != "x86_64":
             raise SttError("a guest needs a checkout of ovs-stt, on Debian for x86-64")
         self.release = release
         self._cache = (CHECKOUT / ".cache/guest").resolve()
-        self._home = self._cache / f"debian-{release}"
+        self._kind = GUESTS[release]
+        self.architecture = self._kind.architecture
+        self._is_foreign = self.architecture != "amd64"
+        self._base = release.partition("-")[0]
+        self._home = self._cache / f"debian-{release if self._is_foreign else self._base}"
         self.folder = self._home / "root"
-        self.kernel = Kernel(self._home / "kernel")
+        self.kernel = Kernel(self._home / f"kernel{self._kind.flavour}")
         listed = [line.split()[0] for line in _PACKAGE_LIST.read_text().splitlines() if line[:1].isalpha()]
         self._home.mkdir(parents=True, exist_ok=True)
         with (self._home / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            self._fetch({*listed, *RELEASES[release].further_packages, *packages})
+            self._fetch({*listed, *self._kind.further_packages, *packages})
             self._lend_python_packages()
+
+    @property
+    def busybox(self) -> Path:
+        return self.folder / "usr/bin/busybox" if self._is_foreign else Path(find_tool("busybox"))
 
     @property
     def shared_folders(self) -> list[Path]:
@@ -94,22 +112,29 @@ class Root:
         """A command line that runs `argv` among these files, at full speed on this machine's kernel.
 
         It starts in the checkout, may write there, and has a network namespace of its own.
+        This machine cannot run another CPU's files, so the same release's for x86-64 stand in for those.
         """
+        if self._is_foreign:
+            return Root(self._base).command(argv, environment)
         variables = [f"{name}={value}" for name, value in {**self.environment, **(environment or {})}.items()]
         enter = ["sh", "-c", _ENTER, "enter", *map(str, (self.folder, CHECKOUT, *self.shared_folders)), "--"]
         return [find_tool("unshare"), "--mount", "--net", *enter, *variables, *argv]
 
     def compile_bytecode(self) -> None:
         run_command(self.command([sys.executable, "-c", _COMPILE_BYTECODE]), label="compiling for a guest")
+        if self._is_foreign:
+            library = self.folder / "usr/lib" / (self.folder / "usr/bin/python3").readlink().name
+            command = self.command([sys.executable, "-m", "compileall", "-q", str(library)])
+            run_command(command, label="compiling for a guest", timeout=600)
 
     def _fetch(self, wanted: set[str]) -> None:
         record = self._home / "packages.txt"
         present = set(record.read_text().split()) if record.exists() else set()
         if wanted <= present and self.kernel.folder.exists():
             return
-        with open_archive(RELEASES[self.release].suite) as archive:
+        with open_archive(self._kind.suite, self.architecture) as archive:
             if not self.kernel.folder.exists():
-                self.kernel.fetch(archive)
+                self.kernel.fetch(archive, f"linux-image{self._kind.flavour}-{self.architecture}")
             missing = set(archive.closure(*wanted)) - present
             self._unpack(archive.download(*missing))
         record.write_text("\n".join(sorted(present | missing | wanted)) + "\n")
@@ -127,7 +152,8 @@ class Root:
         for name in ("passwd", "group"):
             shutil.copy(self.folder / f"usr/share/base-passwd/{name}.master", self.folder / "etc" / name)
         (self.folder / "etc/hosts").write_text("127.0.0.1 localhost guest\n::1 localhost\n")
-        run_command([find_tool("chroot"), str(self.folder), "/usr/sbin/ldconfig"])
+        if not self._is_foreign:
+            run_command([find_tool("chroot"), str(self.folder), "/usr/sbin/ldconfig"])
 
     def _lend_python_packages(self) -> None:
         """Let the release's Python use the virtual environment as it is. Its C extensions are optional."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from tools.guest.root import RELEASES
+from tools.guest.root import GUESTS
 
 # A second CPU shows races, but makes the emulator slower.
 _RELEASE_WITH_TWO_CPUS = "testing"
@@ -19,7 +19,7 @@ def add_options(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked optin")
     parser.addoption(
         "--release",
-        choices=list(RELEASES),
+        choices=list(GUESTS),
         default="12",
         help="the Debian release for guest tests that name none (default: 12)",
     )
