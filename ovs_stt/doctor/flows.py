@@ -3,35 +3,23 @@
 from __future__ import annotations
 
 import shlex
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
 from ovs_stt.doctor.database import Bridge
 from ovs_stt.doctor.finding import Finding, Level, passed
-from ovs_stt.ovs.rundir import connect
+from ovs_stt.ovs.flow_count import ANY_FLOW, CONTROLLER_FLOW, count_flows
 
-# A cookie and its mask. docs/controller.md and docs/flows.md name ours.
-_ANY_FLOW: Final = (0, 0)
-_CONTROLLER_FLOW: Final = (0x5354 << 48, 0xFFFF << 48)
 _GUARD_FLOW: Final = (int.from_bytes(b"ovs-stt\0"), 2**64 - 2)
 
 _START_CONTROLLER: Final = "ovs-stt controller FILE  # on the controller's host; or correct its address here"
 
-_TIMEOUT: Final = 10
-_OPENFLOW_13: Final = 4
-_HELLO, _MULTIPART_REQUEST, _MULTIPART_REPLY = 0, 18, 19
-_HEADER: Final = struct.Struct("!BBH4x")
-# OFPMP_AGGREGATE for table 0, any output port and group, and an empty match.
-_AGGREGATE: Final = struct.Struct("!H6x4xii4xQQHH4x")
-_FLOW_COUNT: Final = struct.Struct("!24xI")
-
 
 def check_flows(rundir: Path, bridge: Bridge, has_flow_port: bool, under_ovn: bool) -> Iterator[Finding]:
     try:
-        every, ours, guards = _count_flows(rundir, bridge.name, _ANY_FLOW, _CONTROLLER_FLOW, _GUARD_FLOW)
-    except (OSError, struct.error):
+        every, ours, guards = count_flows(rundir, bridge.name, ANY_FLOW, CONTROLLER_FLOW, _GUARD_FLOW)
+    except OSError:
         # ovs-vswitchd is down, which another check reports, or the bridge lacks OpenFlow 1.3.
         return
     # Without a flow port, a controller may be one that adds flows only when packets come.
@@ -53,8 +41,8 @@ def check_flows(rundir: Path, bridge: Bridge, has_flow_port: bool, under_ovn: bo
 def check_bridge_without_stt(rundir: Path, bridge: Bridge) -> Iterator[Finding]:
     """It concerns us only if it has our controller's flows."""
     try:
-        (ours,) = _count_flows(rundir, bridge.name, _CONTROLLER_FLOW)
-    except (OSError, struct.error):
+        (ours,) = count_flows(rundir, bridge.name, CONTROLLER_FLOW)
+    except OSError:
         return
     if ours:
         yield Finding(
@@ -108,25 +96,3 @@ def _check_isolation(bridge: Bridge) -> Iterator[Finding]:
             "that pass ARP and TCP for the controller's address between all tenants.",
             f"ovs-vsctl {' -- '.join(settings)}",
         )
-
-
-def _count_flows(rundir: Path, bridge: str, *cookies: tuple[int, int]) -> list[int]:
-    """How many flows of table 0 match each cookie. Every packet starts there, and the table is small."""
-    with connect(rundir / f"{bridge}.mgmt", _TIMEOUT) as connection:
-        connection.sendall(_message(_HELLO))
-        for cookie, mask in cookies:
-            connection.sendall(_message(_MULTIPART_REQUEST, _AGGREGATE.pack(2, -1, -1, cookie, mask, 1, 4)))
-        counts: list[int] = []
-        with connection.makefile("rb") as stream:
-            while len(counts) < len(cookies):
-                _, kind, length = _HEADER.unpack(stream.read(_HEADER.size))
-                body = stream.read(length - _HEADER.size)
-                if kind == _MULTIPART_REPLY:
-                    counts += _FLOW_COUNT.unpack_from(body)
-                elif kind != _HELLO:
-                    raise ConnectionError("the bridge refused the request")
-        return counts
-
-
-def _message(kind: int, body: bytes = b"") -> bytes:
-    return _HEADER.pack(_OPENFLOW_13, kind, _HEADER.size + len(body)) + body

@@ -14,6 +14,7 @@ from ovs_stt.ovs.rundir import DATABASE_SOCKET, is_listening
 from ovs_stt.relay.plan import Answer, Request
 from ovs_stt.relay.server import Relay
 from ovs_stt.vport.planner import Planner
+from ovs_stt.vport.safe_defaults import keeping_bridges_safe
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine
@@ -99,6 +100,7 @@ class Adapter:
             passes = _Passes(planner, lambda answer: relay.on_answer(answer))
             relay: Relay = Relay(self._rundir, planner.answer, passes.submit)
             await stack.enter_async_context(relay.serving())
+            await stack.enter_async_context(keeping_bridges_safe(self._rundir))
             self._engine.subscribe(passes.on_engine_news)
             task = asyncio.create_task(passes.run(worker))
             self._running = relay, passes, task

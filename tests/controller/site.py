@@ -221,6 +221,13 @@ class Site:
         remote = f"punix:{self.database_socket(host)}"
         self.hosts[host].switch.appctl("-t", "ovsdb-server", f"ovsdb-server/{verb}-remote", remote)
 
+    def cut_off(self, host, is_cut_off=True):
+        """Points a switch at a port on which no controller listens. It keeps its flows and its tunnels."""
+        target = TARGET.replace("6653", "6654") if is_cut_off else TARGET
+        self.hosts[host].switch.vsctl("set", "controller", "br0", f'target="{target}"')
+        if self.controller.running:
+            wait_until(lambda: self.switch_status(host)["connected"] != is_cut_off, "the connection")
+
     def expect(self, sender, frame, receivers, hosts=None):
         """Sends a frame, which must reach just these tenants, once each.
 

@@ -130,8 +130,8 @@ def test_a_bridge_keeps_its_flows_when_its_dpid_changes(site):
 @pytest.mark.parametrize(
     ("mistake", "kind", "cause"),
     [
-        ("remove bridge br0 fail_mode secure", "bridge_settings", "fail_mode of br0 is not secure"),
-        ("clear controller br0 connection_mode", "bridge_settings", "is in-band"),
+        ("set bridge br0 fail_mode=standalone", "bridge_settings", "fail_mode of br0 is not secure"),
+        ("set controller br0 connection_mode=in-band", "bridge_settings", "is in-band"),
         ("set interface stt0 options:remote_ip=flow options:key=100", "stt_port", "the key to flows"),
         (
             "set interface stt0 options:remote_ip=flow options:key=flow options:dst_port=9",

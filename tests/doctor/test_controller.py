@@ -46,17 +46,17 @@ def host(network):
 
 
 def test_a_bridge_that_is_not_secure(host):
-    host.switch.vsctl("del-fail-mode", "br0")
+    host.switch.vsctl("set-fail-mode", "br0", "standalone")
     apply_fix(host, found("bridge_not_secure", host))
 
 
 def test_a_controller_that_is_in_band(host):
-    host.switch.vsctl("clear", "controller", "br0", "connection_mode")
+    host.switch.vsctl("set", "controller", "br0", "connection_mode=in-band")
     apply_fix(host, found("controller_in_band", host))
 
 
 def test_a_bridge_that_has_lost_its_stt_port(host):
-    host.switch.vsctl("del-port", "stt0", "--", "del-fail-mode", "br0")
+    host.switch.vsctl("del-port", "stt0", "--", "set-fail-mode", "br0", "standalone")
     assert not can_ping(host.tenants[0], "10.0.0.1")
     findings = problems(host)
     assert findings.keys() == {"stt_port_missing", "bridge_not_secure"}
