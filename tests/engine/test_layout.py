@@ -11,7 +11,7 @@ from ipaddress import ip_address, ip_network
 
 import pytest
 
-from ovs_stt.engine.bpf.build import SOURCE
+from ovs_stt.engine.bpf.build import SOURCES
 from ovs_stt.engine.spec import FLOW, INHERIT, GeneveBacking, PortSpec
 from ovs_stt.engine.status import PortCounters
 from ovs_stt.engine.tables import layout
@@ -112,7 +112,7 @@ def compile_with_the_engine(text):
         headers,
     ]
     source = f'#include "ports/upcall.h"\n{text}'.encode()
-    return subprocess.check_output([*command, "-c", "-xc", "-", "-o", "-"], input=source, cwd=SOURCE.parent)
+    return subprocess.check_output([*command, "-c", "-xc", "-", "-o", "-"], input=source, cwd=SOURCES)
 
 
 @pytest.fixture(scope="module")

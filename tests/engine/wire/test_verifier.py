@@ -31,9 +31,9 @@ def assert_within_half(path):
 
 
 def test_on_this_kernel():
-    assert_within_half(build.SOURCE.with_suffix(".o"))
+    assert_within_half(build.SOURCES / "engine.o")
 
 
 @pytest.mark.guest(*RELEASES)
 def test_on_the_kernel_of_each_release():
-    assert_within_half(build.SOURCE.with_suffix(".o"))
+    assert_within_half(build.SOURCES / "engine.o")
