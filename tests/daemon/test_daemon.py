@@ -85,7 +85,7 @@ def test_a_second_daemon_is_refused_and_harms_nothing(host):
     ("wrapper", "complaint"),
     [
         (AS_NOBODY, "root"),
-        (["setpriv", "--bounding-set=-all", "--inh-caps=-all"], "root"),
+        (["setpriv", "--bounding-set=-all", "--inh-caps=-all"], "CAP_NET_ADMIN"),
         (["sh", "-ec", WITHOUT_LIBBPF, "sh"], "libbpf"),
         ([sys.executable, "-c", WITHOUT_BPF], "kernel"),
     ],
