@@ -72,4 +72,6 @@ class Report:
 
 
 def _build(kind: type[T], stored: dict[str, Any], **replacements: Any) -> T:
-    return kind(**{field.name: stored[field.name] for field in fields(kind)} | replacements)
+    """A field that an earlier version did not store gets its default."""
+    known = {field.name: stored[field.name] for field in fields(kind) if field.name in stored}
+    return kind(**known | replacements)

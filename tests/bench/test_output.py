@@ -34,6 +34,14 @@ def test_json_reads_back_and_holds_the_derived_figures(report, saved):
     assert document["rows"][0]["targets"][0]["verdict"] == "missed"
 
 
+def test_a_field_that_a_result_lacks_gets_its_default(report, saved):
+    document = json.loads(saved.read_text())
+    del document["settings"]["trials"], document["rows"][0]["error"]
+    del document["rows"][0]["series"][0]["commands"], document["rows"][0]["targets"][0]["met_because"]
+    saved.write_text(json.dumps(document))
+    assert Report.load(saved) == report
+
+
 def test_the_table_shows_figures_ratios_and_verdicts(saved):
     done = ovs_stt("bench", "--load", saved)
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
