@@ -9,18 +9,19 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from ovs_stt.bench.calibration import Contender
 from ovs_stt.bench.end import End, Route
-from ovs_stt.bench.rounds import BARE, STT, VXLAN
+from ovs_stt.bench.rounds import BARE, FAST_VXLAN, STT, VXLAN
 from ovs_stt.bench.tunnels import KEY, VXLAN_OVERHEAD, Vxlan, add_stt, bring_up
 from ovs_stt.lab import Host, Lab, Namespace, require_tools
 
 FLOW_PATH = "STT flow path"
 CROWDED = "STT, many ports"
 BYPASS = "STT local_bypass"
+ON_ONE_CPU, ON_TWO_CPUS = "{}, 1 stream on 1 CPU", "{}, 8 streams on 2 CPUs"
 
 MTU = 1500
 FITTING_MTU = MTU - VXLAN_OVERHEAD
@@ -112,6 +113,15 @@ def vxlan(link: Link, choices: list[Vxlan]) -> Contender:
     return Contender(VXLAN, {str(one): partial(_tunnel, link, partial(add_device, one)) for one in choices})
 
 
+def accelerated_vxlan(link: Link, choices: list[Vxlan]) -> Contender:
+    def add_device(choice: Vxlan, host: Host, peer: Host) -> None:
+        choice.add(host, TUNNEL, peer.address)
+        host.daemon.start("--accelerate", peer.address, "--no-relay")
+
+    variants = {str(one): partial(_tunnel, link, partial(add_device, one)) for one in choices}
+    return Contender(FAST_VXLAN, variants)
+
+
 def stt(link: Link, mtu: int = MTU) -> Contender:
     def add_device(host: Host, peer: Host) -> None:
         host.daemon.start()
@@ -156,6 +166,23 @@ def crowded(link: Link, others: int) -> Contender:
         add_stt(host, TUNNEL, peer.address)
 
     return Contender(CROWDED, {f"{others} other ports": partial(_tunnel, link, add_device)})
+
+
+def on_one_cpu_and_two(contender: Contender) -> list[Contender]:
+    """With one stream and both ends on one CPU; and with eight on two, over a link with a queue for each."""
+    (build,) = contender.variants.values()
+
+    def spread(streams: int, allowed: tuple[int, ...], stack: ExitStack) -> Route:
+        route = build(stack)
+        for host in route.hosts:
+            host.run("ethtool", "--set-channels", host.underlay, "rx", len(allowed), "tx", len(allowed))
+        sender, receiver = (End(namespace, *allowed) for namespace in route.namespaces)
+        return replace(route, sender=sender, receiver=receiver, streams=streams)
+
+    return [
+        Contender(name.format(contender.name), {"": partial(spread, streams, allowed)}, can_steer=False)
+        for name, streams, allowed in ((ON_ONE_CPU, 1, cpus()[:1]), (ON_TWO_CPUS, 8, cpus()))
+    ]
 
 
 def on_one_host() -> list[Contender]:

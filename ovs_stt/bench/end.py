@@ -43,9 +43,9 @@ class SttHost(Protocol):
 
 
 class End:
-    def __init__(self, shell: Shell, cpu: int | None = None) -> None:
+    def __init__(self, shell: Shell, *cpus: int) -> None:
         self.shell = shell
-        self._pin: tuple[Argument, ...] = () if cpu is None else ("taskset", "-c", cpu)
+        self._pin: tuple[Argument, ...] = ("taskset", "-c", ",".join(map(str, cpus))) if cpus else ()
         self._sinks: dict[int, tuple[str, Process]] = {}
 
     def pinned(self, *argv: Argument) -> list[str]:
@@ -135,6 +135,8 @@ class Route:
     # The lab's hosts, each with the CPU of its end.
     hosts: dict[Host, int] = field(default_factory=dict)
     rps: bool = False
+    # For the row whose contenders differ in this.
+    streams: int = 1
 
     def steer(self, rps: bool) -> None:
         """With RPS each host receives on its own CPU. Without, a veth receives on the CPU that sent."""

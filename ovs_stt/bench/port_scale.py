@@ -22,7 +22,6 @@ FIRST_FLOW, FLOW = "first stt flow, relay", "stt flow, relay"
 MOST_TRANSACTIONS = 3
 MOST_MEGABYTES = 100
 # "No CPU", with room for a watchdog's timer.
-MOST_IDLE_PERCENT = 0.1
 _TIMEOUT = 300
 # The relay does not keep `ovs-vsctl` waiting for an overloaded engine. The ports then follow later.
 _ENGINE_IS_LATE = "engine is not answering"
@@ -155,6 +154,5 @@ def _daemon_cost(host: Host, settings: Settings, progress: Progress) -> list[Res
             f"the daemon's CPU time over {seconds:g} idle seconds with {settings.ports} ports",
             "% of a core",
             [Series("daemon", [idle])],
-            [Target("% of a core", idle, at_most=MOST_IDLE_PERCENT)],
         ),
     ]

@@ -17,6 +17,7 @@ from ovs_stt.errors import SttError
 BARE = "bare link"
 STT = "STT"
 VXLAN = "VXLAN"
+FAST_VXLAN = "VXLAN, accelerated"
 
 
 def compare(

@@ -114,5 +114,5 @@ def run_rows(rows: Sequence[TimedRow], settings: Settings, progress: Progress) -
         progress.clear()
     for row in rows:
         if isinstance(row, TrafficRow) and not results[row.name].error:
-            results[row.name].targets = row.workload.targets(Judge(results[row.name], row.profile, results))
+            results[row.name].targets = row.workload.targets(Judge(results[row.name], row.profile))
     return list(results.values())

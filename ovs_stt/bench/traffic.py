@@ -98,6 +98,19 @@ class ShapedBulk(LossyBulk):
 
 
 @dataclass(frozen=True)
+class BulkCost(Traffic):
+    """The CPU time that the route's own number of TCP streams takes."""
+
+    unit = "ms/Gbit"
+
+    def measure(self, route: Route, settings: Settings) -> Sample:
+        sample = Bulk(route.streams).measure(route, settings)
+        if not sample.work:
+            raise SttError(f"nothing reached {route.address}")
+        return replace(sample, value=sum(sample.cpu_seconds.values()) / sample.work, cpu_seconds={})
+
+
+@dataclass(frozen=True)
 class Share(Traffic):
     """One TCP stream along the route and a plain one beside it: the first one's share of both."""
 

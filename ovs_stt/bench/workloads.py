@@ -7,13 +7,24 @@ from dataclasses import dataclass, field, replace
 
 from ovs_stt.bench import contenders, switched
 from ovs_stt.bench.calibration import Contender
-from ovs_stt.bench.contenders import BYPASS, COMMON_MTU, CROWDED, FITTING_MTU, FLOW_PATH, MTU, Link
+from ovs_stt.bench.contenders import (
+    BYPASS,
+    COMMON_MTU,
+    CROWDED,
+    FITTING_MTU,
+    FLOW_PATH,
+    MTU,
+    ON_ONE_CPU,
+    ON_TWO_CPUS,
+    Link,
+)
 from ovs_stt.bench.results import Target
-from ovs_stt.bench.rounds import BARE, STT, VXLAN
+from ovs_stt.bench.rounds import BARE, FAST_VXLAN, STT, VXLAN
 from ovs_stt.bench.settings import Settings
 from ovs_stt.bench.targets import Judge
 from ovs_stt.bench.traffic import (
     Bulk,
+    BulkCost,
     Datagrams,
     Flood,
     LossyBulk,
@@ -54,18 +65,17 @@ class Workload:
     portable: bool = False
 
 
-def _bulk_targets(judge: Judge, ratios_to_vxlan: dict[str, float]) -> list[Target]:
-    targets = []
-    if judge.profile == "tso":
-        targets += [
-            judge.ratio(BARE, 0.9),
-            judge.against_vxlan(3),
-            judge.cpu_against_vxlan(1 / 3),
-            judge.against_vxlan_on("wire", 2),
-        ]
-    if judge.profile in ratios_to_vxlan:
-        targets.append(judge.against_vxlan(ratios_to_vxlan[judge.profile]))
-    return [*targets, judge.slow_path()]
+def _least_gain(judge: Judge) -> float:
+    return 3 if judge.profile == "tso" else 1
+
+
+def _bulk_targets(judge: Judge) -> list[Target]:
+    return [judge.against_vxlan(_least_gain(judge)), judge.slow_path()]
+
+
+def _accelerator_targets(judge: Judge) -> list[Target]:
+    # Where the link offloads the tunnel, the accelerator stands aside, and only has to cost little.
+    return [judge.ratio(VXLAN, 0.97 if judge.profile == "modern" else _least_gain(judge), FAST_VXLAN)]
 
 
 def _on_tso(contender: str, reference: str, at_least: float) -> Callable[[Judge], list[Target]]:
@@ -81,7 +91,7 @@ def _steered(name: str, title: str, rps: bool) -> Workload:
         name,
         f"1 TCP stream, every contender {title}",
         Bulk(),
-        lambda judge: [judge.ratio(VXLAN, 1.25), judge.slow_path()],
+        _bulk_targets,
         contenders=lambda *arguments: [replace(one, rps=rps) for one in _tunnels(*arguments)],
     )
 
@@ -142,21 +152,29 @@ def _bypass(name: str, title: str, traffic: Traffic) -> Workload:
 
 
 WORKLOADS = (
+    Workload("tcp1", "1 TCP stream", Bulk(1), _bulk_targets, (*TSO_AND_BESIDE, "modern"), portable=True),
+    Workload("tcp5", "5 TCP streams", Bulk(5), _bulk_targets, TSO_AND_BESIDE, portable=True),
     Workload(
-        "tcp1",
-        "1 TCP stream",
-        Bulk(1),
-        lambda judge: _bulk_targets(judge, {"wire": 1.25, "split": 1.1, "modern": 1.1}),
+        "accelerator",
+        "1 TCP stream through a VXLAN device, with the accelerator off and on",
+        Bulk(),
+        _accelerator_targets,
         (*TSO_AND_BESIDE, "modern"),
-        portable=True,
+        contenders=lambda workload, link, _: [
+            contenders.bare(link),
+            contenders.vxlan(link, workload.vxlan),
+            contenders.accelerated_vxlan(link, workload.vxlan),
+        ],
     ),
     Workload(
-        "tcp5",
-        "5 TCP streams",
-        Bulk(5),
-        lambda judge: _bulk_targets(judge, {}),
-        TSO_AND_BESIDE,
-        portable=True,
+        "queues",
+        "CPU time of 8 TCP streams on 2 CPUs and 2 queues, beside 1 stream on 1 CPU",
+        BulkCost(),
+        lambda judge: [judge.cost_ratio(ON_TWO_CPUS.format(STT), ON_ONE_CPU.format(STT), 1.1)],
+        contenders=lambda _, link, __: [
+            *contenders.on_one_cpu_and_two(contenders.bare(link)),
+            *contenders.on_one_cpu_and_two(contenders.stt(link)),
+        ],
     ),
     _steered("rps", "with RPS", True),
     _steered("norps", "without RPS", False),

@@ -37,9 +37,8 @@ def row(name, bare, vxlan, stt, cpu=(1, 1, 1), slow_path_share=0.0):
 
 def judged(*rows):
     """A report of the rows, each with the targets that the benchmark sets for it."""
-    results = {result.name: result for result in rows}
     for result in rows:
         name, _, profile = result.name.partition("-")
         (work,) = (work for work in WORKLOADS if work.name == name)
-        result.targets = work.targets(Judge(result, profile, results))
+        result.targets = work.targets(Judge(result, profile))
     return Report("0.1.0", "2026-01-01T00:00:00+00:00", Settings(), {"lab": MACHINE}, 0.0, list(rows))

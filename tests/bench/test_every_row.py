@@ -14,6 +14,11 @@ TUNNELS = ["bare link", "VXLAN", "STT"]
 # The rows left out differ from one of these only in a number or in the profile.
 CONTENDERS = {
     "tcp1-tso": TUNNELS,
+    "queues-wire": [
+        f"{name}, {work}"
+        for name in ("bare link", "STT")
+        for work in ("1 stream on 1 CPU", "8 streams on 2 CPUs")
+    ],
     "rr200-wire": TUNNELS,
     "udp1472-wire": TUNNELS,
     "fairness-wire": TUNNELS,
@@ -44,8 +49,7 @@ def rows(result):
 def test_every_contender_carries_traffic(rows, name):
     assert [series["contender"] for series in rows[name]["series"]] == CONTENDERS[name]
     assert all(series["median"] > 0 and series["commands"] for series in rows[name]["series"])
-    unmeasured = [target["subject"] for target in rows[name]["targets"] if target["value"] is None]
-    assert unmeasured == (["STT / VXLAN on wire"] if name == "tcp1-tso" else [])
+    assert rows[name]["targets"] and all(target["value"] is not None for target in rows[name]["targets"])
 
 
 @pytest.mark.parametrize("name", CONTENDERS)
@@ -68,7 +72,7 @@ def test_the_machine_and_its_cpu_time_are_reported(result, rows):
 
 def test_the_scale_rows_are_measured(rows):
     assert all(target["value"] is not None for name in SCALE for target in rows[name]["targets"])
-    assert [len(rows[name]["targets"]) for name in SCALE] == [1, 3, 1, 1]
+    assert [len(rows[name]["targets"]) for name in SCALE] == [1, 3, 1, 0]
     # A Python process: this would show a wrong unit.
     assert 5 < rows["ports-memory"]["series"][0]["median"] < 1000
 

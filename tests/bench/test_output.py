@@ -15,7 +15,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 @pytest.fixture
 def report():
-    return judged(row("tcp1-tso", 20, 4, 16, cpu=(50, 200, 60)), row("tcp1-wire", 8, 7, 7.8))
+    return judged(row("tcp1-tso", 20, 8, 16, cpu=(50, 200, 60)), row("tcp1-wire", 8, 8, 7.8))
 
 
 @pytest.fixture
@@ -30,7 +30,7 @@ def test_json_reads_back_and_holds_the_derived_figures(report, saved):
     document = json.loads(saved.read_text())
     stt = document["rows"][0]["series"][2]
     assert document["format"] == 1
-    assert (stt["median"], stt["ratio_to_bare"], stt["ratio_to_vxlan"]) == (16, 0.8, 4)
+    assert (stt["median"], stt["ratio_to_bare"], stt["ratio_to_vxlan"]) == (16, 0.8, 2)
     assert document["rows"][0]["targets"][0]["verdict"] == "missed"
 
 
@@ -47,19 +47,19 @@ def test_the_table_shows_figures_ratios_and_verdicts(saved):
     lines = [" ".join(line.split()) for line in done.stdout.splitlines()]
     assert done.returncode == 0
     assert "2 cores" in lines[1] and "eth0 (veth), MTU 1500, 1 rx and 4 tx queues" in lines[1]
-    assert "STT 16.0 Gbit/s 0.80 4.00 60.0 ms/Gbit slow path 0%" in lines
-    assert "MISSED: STT / bare link = 0.800, at least 0.9" in lines
-    assert "met (0.97 of the bare link): STT / VXLAN = 1.114, at least 1.25" in lines
-    assert lines[-1] == "Targets: 6 met, 1 missed."
+    assert "STT 16.0 Gbit/s 0.80 2.00 60.0 ms/Gbit slow path 0%" in lines
+    assert "MISSED: STT / VXLAN = 2.000, at least 3" in lines
+    assert "met (0.97 of the bare link): STT / VXLAN = 0.975, at least 1" in lines
+    assert lines[-1] == "Targets: 3 met, 1 missed."
 
 
 def test_markdown_and_chart(saved, tmp_path):
     chart = tmp_path / "chart.svg"
     lines = ovs_stt("bench", "--load", saved, "--markdown", "--chart", chart).stdout.splitlines()
-    assert "|  | STT | 16.0 Gbit/s |  | 0.80 | 4.00 | 60.0 ms/Gbit | slow path 0% |" in lines
-    assert "| `tcp1-tso` | STT / bare link | 0.800 | at least 0.9 | MISSED |" in lines
+    assert "|  | STT | 16.0 Gbit/s |  | 0.80 | 2.00 | 60.0 ms/Gbit | slow path 0% |" in lines
+    assert "| `tcp1-tso` | STT / VXLAN | 2.000 | at least 3 | MISSED |" in lines
     _background, *bars = (float(bar.get("width")) for bar in ElementTree.parse(chart).iter(f"{SVG}rect"))
-    assert [20 * bar / bars[0] for bar in bars] == pytest.approx([20, 16, 4, 8, 7.8, 7], abs=0.01)
+    assert [20 * bar / bars[0] for bar in bars] == pytest.approx([20, 16, 8, 8, 7.8, 8], abs=0.01)
 
 
 def test_a_failed_row_and_a_busy_machine_are_reported(report, saved):

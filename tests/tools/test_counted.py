@@ -23,12 +23,19 @@ def verdicts(name, values):
 
 @pytest.mark.unit
 def test_fewer_instructions_are_better_and_each_nic_has_its_own_targets():
-    overhead = {BARE: 1, names.FLOW: 1.1, names.WIDE: 1.32}
-    assert set(verdicts("count-fast-e1000", overhead).values()) == {"missed"}
-    assert set(verdicts("count-fast-virtio", overhead).values()) == {"met"}
-    gain = {names.OVN_GENEVE: 4, names.OVN_STT: 2}
-    assert verdicts("count-tcp-e1000", gain) == {"OVN, Geneve / OVN, STT": "met"}
-    assert verdicts("count-tcp-virtio", gain) == {"OVN, Geneve / OVN, STT": "missed"}
+    overhead = {BARE: 1, names.FLOW: 1.1}
+    assert verdicts("count-fast-e1000", overhead) == {"STT flow port / bare link": "missed"}
+    assert verdicts("count-fast-virtio", overhead) == {"STT flow port / bare link": "met"}
+    gain = {names.OVN_GENEVE: 4, names.OVN_FAST: 2}
+    assert verdicts("count-tcp-e1000", gain) == {"OVN, Geneve / OVN, accelerated": "met"}
+    assert verdicts("count-tcp-virtio", gain) == {"OVN, Geneve / OVN, accelerated": "missed"}
+
+
+@pytest.mark.unit
+@pytest.mark.parametrize("work", ["rr", "answer-4k", "nginx-2k", "udp", "gso", "tap"])
+def test_a_port_may_cost_no_more_than_geneve_and_the_accelerator_little_more(work):
+    costs = {names.GENEVE: 100, names.FLOW: 101, names.FAST_GENEVE: 105}
+    assert list(verdicts(f"count-{work}-virtio", costs).values()) == ["missed", "met"]
 
 
 @pytest.mark.unit

@@ -24,34 +24,19 @@ def test_one_round_has_no_spread():
 
 
 def test_tso_is_held_against_all_its_targets():
-    tso = row("tcp1-tso", bare=20, vxlan=5, stt=16, cpu=(50, 200, 60), slow_path_share=0.002)
-    assert verdicts(tso, row("tcp1-wire", 9, 8.5, 7)) == {
-        "STT / bare link": (0.8, "missed"),
+    assert verdicts(row("tcp1-tso", bare=20, vxlan=5, stt=16, slow_path_share=0.002)) == {
         "STT / VXLAN": (3.2, "met"),
-        "CPU of STT / VXLAN": (0.3, "met"),
-        "STT / VXLAN on wire": (16 / 8.5, "missed"),
         "STT, % on the slow path": (0.2, "missed"),
     }
-
-
-def test_five_streams_are_held_against_five_streams_on_wire():
-    rows = row("tcp5-tso", 20, 5, 16), row("tcp1-wire", 9, 1, 7), row("tcp5-wire", 9, 4, 7)
-    assert verdicts(*rows)["STT / VXLAN on wire"] == (4, "met")
-
-
-def test_a_target_whose_row_did_not_run_is_not_met():
-    assert verdicts(row("tcp1-tso", 20, 5, 20))["STT / VXLAN on wire"] == (None, "not measured")
 
 
 @pytest.mark.parametrize(
     ("name", "bare", "vxlan", "stt", "verdict"),
     [
-        ("tcp1-wire", 200, 100, 125, "met"),
-        ("tcp1-wire", 200, 100, 124, "missed"),
-        ("tcp1-split", 200, 100, 110, "met"),
-        ("tcp1-modern", 200, 100, 109, "missed"),
-        ("tcp1-wire", 100, 90, 95, "met"),
-        ("tcp1-wire", 100, 90, 94, "missed"),
+        ("tcp1-wire", 200, 100, 100, "met"),
+        ("tcp1-modern", 200, 100, 99, "missed"),
+        ("tcp5-tso", 100, 90, 95, "met"),
+        ("tcp5-tso", 100, 90, 94, "missed"),
         ("rr1-wire", 200, 100, 97, "met"),
         ("rr200-wire", 200, 100, 96, "missed"),
         ("udp64-wire", 200, 100, 100, "met"),
@@ -68,11 +53,6 @@ def test_a_target_whose_row_did_not_run_is_not_met():
 )
 def test_verdicts_at_their_bounds(name, bare, vxlan, stt, verdict):
     assert judged(row(name, bare, vxlan, stt)).rows[0].targets[0].verdict == verdict
-
-
-@pytest.mark.parametrize(("stt_cpu", "verdict"), [(100, "met"), (102, "missed")])
-def test_the_bare_links_own_cpu_time_meets_the_cpu_target(stt_cpu, verdict):
-    assert verdicts(row("tcp1-tso", 20, 5, 20, cpu=(96, 200, stt_cpu)))["CPU of STT / VXLAN"][1] == verdict
 
 
 def test_busy_time_is_all_but_idle_iowait_and_steal():

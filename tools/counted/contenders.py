@@ -4,35 +4,48 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
 from typing import Any
 
 from ovs_stt.bench.contenders import peer_of, tenant_address
 from ovs_stt.bench.counted import (
+    DEVICE,
+    FAST_DEVICE,
     FAST_GENEVE,
-    FAST_VXLAN,
     FIXED,
     FLOW,
     GENEVE,
     HOSTS,
+    HOSTS_WITH_ACCELERATOR,
+    HOSTS_WITH_PORT,
     LINK,
     OVN_FAST,
     OVN_GENEVE,
     OVN_STT,
     WIDE,
 )
-from ovs_stt.bench.rounds import BARE, VXLAN
-from ovs_stt.bench.tunnels import KEY
+from ovs_stt.bench.rounds import BARE, FAST_VXLAN, VXLAN
+from ovs_stt.bench.tunnels import KEY, Vxlan
 from ovs_stt.lab import Host, Lab, wait_until
-from tools.counted.meters import Ends
+from tools.counted.meters import Ends, Requests
+from tools.counted.tap import add_tenant_on_tap
 from tools.guest.nics import emulated_nics
 from tools.ovn import TENANT_MTU, Ovn
 
 _WIDE_KEY = 0x1122334455667788
 _TENANT, _TUNNEL = "tenant0", "tunnel0"
 _LINK_ADDRESS = "203.0.113.{}"
+
+
+class Tenants(Enum):
+    """How the tenants join their switch."""
+
+    VETH = auto()
+    TAP = auto()
+    OVN = auto()
 
 
 class Site:
@@ -45,15 +58,18 @@ class Site:
         self.lab = lab
         self.nic = Host.underlay
         self.ovn: Ovn | None = None
+        self._tenants: Tenants | None = None
+        self._taps = ExitStack()
         self._lent = {self.nic}
         lab.each(lambda host: host.switch.start("system", relay=False))
 
-    def prepare(self, stt: bool, ovn: bool) -> None:
+    def prepare(self, stt: bool, tenants: Tenants) -> None:
         if stt and not self.lab.hosts[0].daemon.running:
             self.lab.each(_start_daemon)
-        if ovn != bool(self.ovn) or not self.lab.hosts[0].tenants:
+        if tenants != self._tenants:
             self._remove_tenants()
-            self.ovn = Ovn(self.lab) if ovn else None
+            self._tenants = tenants
+            self.ovn = Ovn(self.lab) if tenants == Tenants.OVN else None
             for host in self.lab.hosts:
                 self._add_tenant(host)
 
@@ -76,11 +92,15 @@ class Site:
         if self.ovn:
             self.ovn.add_chassis(host, "geneve")
             self.ovn.add_tenant(host, "net", f"port-{host.name}", f"02:00:00:00:00:0{host.number}", address)
+            return
+        host.switch.add_bridge("br0", "fail_mode=secure")
+        if self._tenants == Tenants.TAP:
+            add_tenant_on_tap(host, _TENANT, address, TENANT_MTU, self._taps)
         else:
-            host.switch.add_bridge("br0", "fail_mode=secure")
             host.add_tenant(_TENANT, address, mtu=TENANT_MTU)
 
     def _remove_tenants(self) -> None:
+        self._taps.close()
         for program in (self.ovn.northd, *self.ovn.controllers.values()) if self.ovn else ():
             program.kill()
         for host in self.lab.hosts:
@@ -122,7 +142,7 @@ class Contender:
     name: str
     join: Joining
     stt: bool = True
-    ovn: bool = False
+    tenants: Tenants = Tenants.VETH
     ends: Callable[[Site], Ends] = Site.tenants
 
 
@@ -170,6 +190,17 @@ def _link_device(site: Site) -> Iterator[None]:
 
 
 @contextmanager
+def _vxlan_device(site: Site) -> Iterator[None]:
+    for host in site.lab.hosts:
+        Vxlan(udpcsum=True, mtu=TENANT_MTU).add(host, _TUNNEL, peer_of(host, site.lab).address)
+        host.add_addresses(_TUNNEL, f"{_LINK_ADDRESS.format(host.number)}/24")
+    try:
+        yield
+    finally:
+        site.lab.each(lambda host: host.ip(f"link delete {_TUNNEL}"))
+
+
+@contextmanager
 def _logical_switch(encapsulation: str, site: Site) -> Iterator[None]:
     ovn = site.ovn
     assert ovn
@@ -184,10 +215,12 @@ def _logical_switch(encapsulation: str, site: Site) -> Iterator[None]:
 
 
 @contextmanager
-def _accelerated(join: Joining, site: Site) -> Iterator[None]:
-    def is_accelerated(host: Host) -> bool:
-        reach(site.tenants())
-        return any(peer["state"] == "accelerated" for peer in report_of(host)["accelerator"]["peers"])
+def _accelerated(join: Joining, site: Site, ends: Callable[[Site], Ends] = Site.tenants) -> Iterator[None]:
+    def is_accelerated() -> bool:
+        # Only large frames make a host prove its peer.
+        with Requests(1 << 16).warmed_up(ends(site)):
+            peers = report_of(site.lab.hosts[1])["accelerator"]["peers"]
+        return any(peer["state"] == "stt" for peer in peers)
 
     switch = ("open_vswitch", ".")
     with join(site):
@@ -195,13 +228,16 @@ def _accelerated(join: Joining, site: Site) -> Iterator[None]:
             site.lab.each(
                 lambda host: host.switch.vsctl("set", *switch, "other_config:stt-accelerate=192.0.2.0/24")
             )
-            wait_until(lambda: all(map(is_accelerated, site.lab.hosts)), "the accelerator", timeout=30)
+            wait_until(is_accelerated, "the accelerator", timeout=30)
             yield
         finally:
             site.lab.each(lambda host: host.switch.vsctl("remove", *switch, "other_config", "stt-accelerate"))
 
 
 _geneve, _vxlan = partial(_tunnel, "geneve", KEY), partial(_tunnel, "vxlan", KEY)
+_flow_port = partial(_tunnel, "stt", KEY)
+_fast_geneve = partial(_accelerated, _geneve)
+_fast_device = partial(_accelerated, _vxlan_device, ends=Site.link_devices)
 _ovn_geneve = partial(_logical_switch, "geneve")
 
 # By the names that `--only` takes.
@@ -211,12 +247,19 @@ CONTENDERS = {
     "geneve": Contender(GENEVE, _geneve, stt=False),
     "vxlan": Contender(VXLAN, _vxlan, stt=False),
     "fixed": Contender(FIXED, _fixed_port),
-    "flow": Contender(FLOW, partial(_tunnel, "stt", KEY)),
+    "flow": Contender(FLOW, _flow_port),
     "wide": Contender(WIDE, partial(_tunnel, "stt", _WIDE_KEY)),
-    "fast-geneve": Contender(FAST_GENEVE, partial(_accelerated, _geneve)),
-    "fast-vxlan": Contender(FAST_VXLAN, partial(_accelerated, _vxlan)),
-    "ovn-geneve": Contender(OVN_GENEVE, _ovn_geneve, stt=False, ovn=True),
-    "ovn-stt": Contender(OVN_STT, partial(_logical_switch, "stt"), ovn=True),
-    "ovn-fast": Contender(OVN_FAST, partial(_accelerated, _ovn_geneve), ovn=True),
+    "hosts-port": Contender(HOSTS_WITH_PORT, _flow_port, ends=Site.hosts),
     "link": Contender(LINK, _link_device, ends=Site.link_devices),
+    "fast-geneve": Contender(FAST_GENEVE, _fast_geneve),
+    "fast-vxlan": Contender(FAST_VXLAN, partial(_accelerated, _vxlan)),
+    "hosts-fast": Contender(HOSTS_WITH_ACCELERATOR, _fast_geneve, ends=Site.hosts),
+    "ovn-geneve": Contender(OVN_GENEVE, _ovn_geneve, stt=False, tenants=Tenants.OVN),
+    "ovn-stt": Contender(OVN_STT, partial(_logical_switch, "stt"), tenants=Tenants.OVN),
+    "ovn-fast": Contender(OVN_FAST, partial(_accelerated, _ovn_geneve), tenants=Tenants.OVN),
+    "device": Contender(DEVICE, _vxlan_device, stt=False, ends=Site.link_devices),
+    "fast-device": Contender(FAST_DEVICE, _fast_device, ends=Site.link_devices),
+    "tap-geneve": Contender(GENEVE, _geneve, stt=False, tenants=Tenants.TAP),
+    "tap-flow": Contender(FLOW, _flow_port, tenants=Tenants.TAP),
+    "tap-fast": Contender(FAST_GENEVE, _fast_geneve, tenants=Tenants.TAP),
 }

@@ -12,21 +12,21 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ovs_stt.bench.counted import COUNTED_ROWS, LATE_LINK, CountedRow
+from ovs_stt.bench.counted import ACCELERATED, COUNTED_ROWS, LATE_LINK, CountedRow
 from ovs_stt.bench.results import Series, divide
 from ovs_stt.errors import SttError
 from ovs_stt.lab import Host, Lab, Namespace
-from tools.counted.contenders import CONTENDERS, Site, reach, report_of
+from tools.counted.contenders import CONTENDERS, Contender, Site, Tenants, reach, report_of
 from tools.counted.idle_loop import counting_instructions
-from tools.counted.meters import Ends, meter_of
+from tools.counted.meters import Ends, PacedStream, meter_of
 from tools.guest.machine import JOB_FOLDER_IN_GUEST
 
 JOB_FILE = "job.json"
 RESULTS_FILE = "results.jsonl"
 # OVS 3.1 counts no CPU, and so handles no upcall, if it starts sooner after the boot.
 _LEAST_UPTIME = 11
-# Whether the daemon runs, and whether OVN does. In this order, each starts only once.
-_STAGES = ((False, False), (False, True), (True, True), (True, False))
+# Whether the daemon runs, and the kind of tenants. In this order, the daemon and OVN start only once.
+_STAGES = (*((False, kind) for kind in Tenants), *((True, kind) for kind in reversed(Tenants)))
 _INSTRUCTIONS_PER_SAMPLE = 20_011
 
 
@@ -49,11 +49,11 @@ def main() -> None:
         for host in lab.hosts:
             host.environment |= {"PYTHONPATH": job.daemon_from} if job.daemon_from else {}
         site = Site(lab)
-        for stt, ovn in _STAGES:
+        for stt, tenants in _STAGES:
             for key, nic in itertools.product(CONTENDERS, dict.fromkeys(row.nic for row in COUNTED_ROWS)):
                 rows = [row for row in COUNTED_ROWS if row.nic == nic and row.name in job.rows.get(key, ())]
-                if rows and (CONTENDERS[key].stt, CONTENDERS[key].ovn) == (stt, ovn):
-                    site.prepare(stt, ovn)
+                if rows and (CONTENDERS[key].stt, CONTENDERS[key].tenants) == (stt, tenants):
+                    site.prepare(stt, tenants)
                     site.use_nic(Host.underlay if nic.model == LATE_LINK else nic.model)
                     _measure_contender(site, key, rows, job)
 
@@ -85,9 +85,15 @@ def _measure(lab: Lab, ends: Ends, row: CountedRow, key: str, job: Job) -> Serie
                 one_round()
     slow_now, segments_now = _segment_counts(lab.hosts)
     series.slow_path_share = divide(slow_now - slow, segments_now - segments)
-    if CONTENDERS[key].stt and segments_now == segments:
+    if _must_use_stt(CONTENDERS[key], row) and segments_now == segments:
         raise SttError("its traffic did not pass the engine")
     return series
+
+
+def _must_use_stt(contender: Contender, row: CountedRow) -> bool:
+    if contender.name in ACCELERATED:
+        return isinstance(meter_of(row), PacedStream)
+    return contender.stt and contender.ends is not Site.hosts
 
 
 def _segment_counts(hosts: list[Host]) -> tuple[int, int]:

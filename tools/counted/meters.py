@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import socket
 import struct
@@ -14,6 +15,7 @@ from typing import ClassVar, NamedTuple
 
 from ovs_stt.bench.counted import CountedRow
 from ovs_stt.bench.end import TRAFFIC_PORTS
+from ovs_stt.bench.generator import SO_RCVBUFFORCE
 from ovs_stt.errors import SttError
 from ovs_stt.lab import Namespace
 
@@ -26,10 +28,22 @@ _SECONDS_PER_ROUND = 0.1
 _MOST_EMPTY_ROUNDS = 50
 _FIRST_BYTES = 2_000_000
 _REQUESTS_PER_ROUND = 100
+# Keeps a round of large answers as short as one of small ones.
+_BYTES_PER_ROUND = 1 << 20
 # They cover slow start, and the switches' first upcalls.
 _WARM_UP_ROUNDS = 3
 _ECHO_REQUEST = struct.pack("!BBHHH", 8, 0, 0, 0, 1) + bytes(56)
 _TIMEOUT = struct.pack("ll", 10, 0)
+_DATAGRAM = 1300
+# From asm-generic/socket.h and linux/udp.h; Python does not name them.
+_SO_SNDBUFFORCE, _UDP_SEGMENT, _UDP_GRO = 32, 103, 104
+_NGINX_CONFIGURATION = """
+daemon off; master_process off; user root; pid nginx.pid; events {{}}
+http {{
+    access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;
+    server {{ listen {port}; root .; }}
+}}
+"""
 
 
 class Ends(NamedTuple):
@@ -121,19 +135,24 @@ class UnpacedStream(PacedStream):
         return [8 * amount / passed for amount, passed in _clocked(one_round, rounds, time.monotonic_ns)]
 
 
-class Pings(Meter):
+class Exchanges(Meter):
+    """Traffic that takes turns, so that one thread can be both ends."""
+
     unit = "thousand instructions"
 
+
+class Pings(Exchanges):
     @contextmanager
     def traffic(self, ends: Ends) -> Iterator[Round]:
         ends.sender.sysctl({"net.ipv4.ping_group_range": f"{os.getgid()} {os.getgid()}"})
         with ends.sender.socket(type=socket.SOCK_DGRAM, proto=socket.IPPROTO_ICMP) as echo:
             echo.connect((ends.address, 0))
-            yield _taking_turns(_ECHO_REQUEST, (echo, echo))
+            yield _taking_turns(_Step(echo, _ECHO_REQUEST, echo, len(_ECHO_REQUEST)))
 
 
-class Requests(Meter):
-    unit = "thousand instructions"
+@dataclass(frozen=True)
+class Requests(Exchanges):
+    size: int
 
     @contextmanager
     def traffic(self, ends: Ends) -> Iterator[Round]:
@@ -142,33 +161,93 @@ class Requests(Meter):
             listener.listen()
             near.connect(listener.getsockname())
             with listener.accept()[0] as far:
-                yield _taking_turns(b"?", (near, far), (far, near))
+                # Nobody reads the answer until all of it has been written.
+                far.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, 4 * _BYTES_PER_ROUND)
+                far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                yield _taking_turns(_Step(near, b"?", far, 1), _Step(far, bytes(self.size), near, self.size))
 
 
-def _taking_turns(message: bytes, *steps: tuple[socket.socket, socket.socket]) -> Round:
+@dataclass(frozen=True)
+class Files(Exchanges):
+    """HTTP requests for one file, on a connection that stays open."""
+
+    size: int
+
+    @contextmanager
+    def traffic(self, ends: Ends) -> Iterator[Round]:
+        folder, request = ends.receiver.directory, b"GET /file HTTP/1.1\r\nHost: tenant\r\n\r\n"
+        (folder / "file").write_bytes(bytes(self.size))
+        (folder / "nginx.conf").write_text(_NGINX_CONFIGURATION.format(port=_PORT))
+        with ExitStack() as stack:
+            server = ends.receiver.spawn("nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr")
+            stack.callback(server.stop)
+            server.wait_for((folder / "nginx.pid").exists, "the start")
+            client = stack.enter_context(ends.sender.socket())
+            client.connect((ends.address, _PORT))
+            client.send(request)
+            header, gap, _ = client.recv(1024, socket.MSG_PEEK).partition(b"\r\n\r\n")
+            if not header.startswith(b"HTTP/1.1 200"):
+                raise SttError(f"nginx answered {header!r}")
+            length = len(header + gap) + self.size
+            client.recv(length, socket.MSG_WAITALL)
+            yield _taking_turns(_Step(client, request, client, length))
+
+
+@dataclass(frozen=True)
+class Datagrams(Exchanges):
+    """Several in one send use UDP's segmentation and receive offloads, as QUIC does."""
+
+    in_one_send: int
+
+    @contextmanager
+    def traffic(self, ends: Ends) -> Iterator[Round]:
+        kind, size = socket.SOCK_DGRAM, self.in_one_send * _DATAGRAM
+        with ends.sender.socket(type=kind) as near, ends.receiver.socket(type=kind) as far:
+            if self.in_one_send > 1:
+                near.setsockopt(socket.IPPROTO_UDP, _UDP_SEGMENT, _DATAGRAM)
+                far.setsockopt(socket.IPPROTO_UDP, _UDP_GRO, 1)
+            far.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, _BYTES_PER_ROUND)
+            far.bind((ends.address, 0))
+            near.connect(far.getsockname())
+            yield _taking_turns(_Step(near, bytes(size), far, size))
+
+
+class _Step(NamedTuple):
+    writer: socket.socket
+    message: bytes
+    reader: socket.socket
+    expected: int
+
+
+def _taking_turns(*steps: _Step) -> Round:
     """At each step, one socket sends and one receives."""
-    for _, reader in steps:
+    for step in steps:
         # Python's own timeout would add a poll() to each call.
-        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
+        step.reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
+    buffer = bytearray(max(step.expected for step in steps))
+    exchanges = min(_REQUESTS_PER_ROUND, math.ceil(_BYTES_PER_ROUND / len(buffer)))
 
     def one_round() -> float:
-        for writer, reader in steps * _REQUESTS_PER_ROUND:
+        for writer, message, reader, missing in steps * exchanges:
             writer.send(message)
-            reader.recv(128)
-        return _REQUESTS_PER_ROUND * 1000
+            while missing:
+                if not (received := reader.recv_into(buffer)):
+                    raise ConnectionError("the other end hung up")
+                missing -= received
+        return exchanges * 1000
 
     return one_round
 
 
-_METERS = {
-    "tcp": PacedStream(800_000_000),
-    "fast": PacedStream(2_000_000_000),
-    "ping": Pings(),
-    "rr": Requests(),
-    "late": UnpacedStream(),
-    "rate": UnpacedStream(),
-}
-
-
 def meter_of(row: CountedRow) -> Meter:
-    return _METERS[row.workload.partition("-")[0]]
+    meters: dict[str, Meter] = {
+        **dict.fromkeys(("tcp", "tap"), PacedStream(800_000_000)),
+        "fast": PacedStream(2_000_000_000),
+        **dict.fromkeys(("late", "rate"), UnpacedStream()),
+        "ping": Pings(),
+        **dict.fromkeys(("rr", "answer", "host"), Requests(row.size)),
+        "nginx": Files(row.size),
+        "udp": Datagrams(1),
+        "gso": Datagrams(40),
+    }
+    return meters[row.workload.partition("-")[0]]

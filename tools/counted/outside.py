@@ -93,7 +93,7 @@ def _record(result: Result, outcome: dict[str, Any], progress: Progress) -> None
 def _run_job(job: inside.Job, release: str, profile_folder: Path | None) -> Iterator[dict[str, Any]]:
     if not any(job.rows.values()):
         return
-    root = Root(release, *(["linux-perf"] if job.profile else []))
+    root = Root(release, "nginx", *(["linux-perf"] if job.profile else []))
     root.compile_bytecode()
     folders = [Path(job.daemon_from)] if job.daemon_from else []
     for folder in folders:
