@@ -113,7 +113,7 @@ def echo(connections: list[socket.socket], until: float) -> int:
         for connection in connections:
             poller.register(connection, select.EPOLLIN)
     count = 0
-    while now() < until:
+    while not count or now() < until:
         if poller:
             ready = poller.poll(TIMEOUT)
         for descriptor, _ in ready:
