@@ -220,7 +220,7 @@ def _accelerated(join: Joining, site: Site, ends: Callable[[Site], Ends] = Site.
         # Only large frames make a host prove its peer.
         with Requests(1 << 16).warmed_up(ends(site)):
             peers = report_of(site.lab.hosts[1])["accelerator"]["peers"]
-        return any(peer["state"] == "stt" for peer in peers)
+        return any(peer["state"] == "accelerated" for peer in peers)
 
     switch = ("open_vswitch", ".")
     with join(site):

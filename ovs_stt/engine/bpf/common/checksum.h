@@ -4,7 +4,7 @@
 
 #include "common/scratch.h"
 
-/* The most that bpf_csum_diff takes at once before Linux 6.13. */
+/* Unrolled additions beat bpf_csum_diff, which copies the words first before Linux 6.13. */
 #define SUM_STEP 512
 #define SUM_STEPS (BUFFER_END / SUM_STEP)
 
@@ -29,7 +29,7 @@ INLINE __u64 sum_words(const void *start, int words)
 	return sum;
 }
 
-/* Sums fewer than SUM_STEP bytes, one power of two at a time. For so few, a helper costs more. */
+/* Sums fewer than SUM_STEP bytes, one power of two at a time. */
 INLINE __u64 sum_short(struct scratch *scratch, __u32 place, __u32 length)
 {
 	__u64 sum = 0;
@@ -44,20 +44,21 @@ INLINE __u64 sum_short(struct scratch *scratch, __u32 place, __u32 length)
 	return sum + bpf_htonl(last & ~(0xffffffffu >> (length & 3) * 8));
 }
 
+GLOBAL int sum_step(struct scratch *scratch, __u32 place)
+{
+	return scratch ? fold(sum_words(buffer_at(scratch, place), SUM_STEP / 4)) : 0;
+}
+
 GLOBAL int sum_steps(struct scratch *scratch, __u32 place, __u32 steps)
 {
-	__u64 sum = 0;
-	void *start;
+	__u32 sum = 0;
 
-	if (!scratch)
-		return 0;
-	start = buffer_at(scratch, place);
 	FOR_AT_MOST(step, SUM_STEPS) {
 		if (step >= steps)
 			break;
-		sum += (__u32)bpf_csum_diff(NULL, 0, start + step * SUM_STEP, SUM_STEP, 0);
+		sum += sum_step(scratch, place + step * SUM_STEP);
 	}
-	return fold(sum);
+	return sum;
 }
 
 /* Returns the folded sum of a range of the buffer. */
@@ -68,7 +69,7 @@ GLOBAL int sum_buffer(struct scratch *scratch, __u32 place, __u32 length)
 
 	if (!scratch)
 		return 0;
-	sum = steps ? sum_steps(scratch, place, steps) : 0;
+	sum = steps ? (__u32)sum_steps(scratch, place, steps) : 0;
 	return fold(sum + sum_short(scratch, place + steps * SUM_STEP, length % SUM_STEP));
 }
 

@@ -106,6 +106,22 @@ GLOBAL int bypass(struct __sk_buff *skb, struct scratch *scratch)
 	return length < 0 ? drop_sent(slot, MALFORMED_FRAME) : deliver_buffer(skb, scratch, length, false);
 }
 
+/* Does the offload's work in the buffer. Returns the sum of all that the checksum covers, which is then the
+ * complement of its seed.
+ */
+INLINE __u16 finish_offload(struct scratch *scratch, __u32 length)
+{
+	const struct inner *inner = &scratch->inner;
+	__u16 seed;
+
+	/* With userspace TSO, Open vSwitch 3.5.0 gives these a wrong seed. */
+	if (inner->family == IPV6 && inner->protocol == IPPROTO_UDP)
+		seed_checksum(scratch, FRAME, length_by_ip_header(scratch, FRAME));
+	seed = *(__u16 *)buffer_at(scratch, FRAME + inner->l4 + checksum_field(inner->protocol));
+	finish_checksum(scratch, FRAME, (__u32)sum_buffer(scratch, FRAME + inner->l4, length - inner->l4));
+	return ~seed;
+}
+
 INLINE int send_on_path(struct __sk_buff *skb, struct scratch *scratch)
 {
 	int length = load_frame(skb, scratch, skb->gso_size ? HEADERS_ONLY : WHOLE_FRAME, true);
@@ -119,16 +135,11 @@ INLINE int send_on_path(struct __sk_buff *skb, struct scratch *scratch)
 		return fits_tso(skb, scratch, length) ? transmit_tso(skb, scratch) : finish_in_kernel(skb, scratch);
 	if (length > STT_MAX_SENT)
 		return drop_sent(scratch->tunnel.slot, TOO_BIG);
-	if (scratch->offload.state == CHECKSUM_PARTIAL) {
-		if (!offload_is_plain(skb, scratch, length))
-			return finish_in_kernel(skb, scratch);
-		/* With userspace TSO, Open vSwitch 3.5.0 gives these a wrong seed. */
-		if (scratch->inner.family == IPV6 && scratch->inner.protocol == IPPROTO_UDP)
-			seed_checksum(scratch, FRAME, length_by_ip_header(scratch, FRAME));
-		finish_checksum(scratch, FRAME,
-				(__u32)sum_buffer(scratch, FRAME + scratch->inner.l4, length - scratch->inner.l4));
-	}
-	return transmit_copy(skb, scratch, length);
+	if (scratch->offload.state != CHECKSUM_PARTIAL)
+		return transmit_copy(skb, scratch, length, 0);
+	if (!offload_is_plain(skb, scratch, length))
+		return finish_in_kernel(skb, scratch);
+	return transmit_copy(skb, scratch, length, finish_offload(scratch, length));
 }
 
 GLOBAL int send(struct __sk_buff *skb, struct scratch *scratch)

@@ -11,8 +11,6 @@
 /* Keeps a segment within what the skb helpers handle, however large the link's MTU. */
 #define MAX_SEGMENT_PAYLOAD 9216
 #define MAX_SEGMENTS 160
-/* What a device wants free in front of its link header. */
-#define LINK_HEADROOM 16
 
 INLINE __u32 segment_room(const struct scratch *scratch)
 {
@@ -100,27 +98,33 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct scratch *scratch)
 	return redirect_to_next_hop(scratch->path.ifindex, &scratch->path.next_hop);
 }
 
-/* Whether the skb holds just the frame, which makes one segment, and has room for it as TCP's have. */
-INLINE bool fits_in_front(struct __sk_buff *skb, const struct scratch *scratch, __u32 headers)
+/* Whether the skb holds just the frame, which makes one segment. Its payload can then stay where it is. */
+INLINE bool can_wrap_in_place(struct __sk_buff *skb, const struct scratch *scratch)
 {
-	return scratch->offload.state == CHECKSUM_PARTIAL && scratch->inner.protocol == IPPROTO_TCP &&
-	       scratch->offload.headroom >= headers + STT_LEN + LINK_HEADROOM && !skb->vlan_present &&
-	       skb->protocol == outer_family(scratch) && scratch->segment.length == scratch->segment.frame_length &&
-	       STT_LEN + skb->len == scratch->segment.length;
+	return (scratch->offload.state == CHECKSUM_PARTIAL || scratch->offload.state == CHECKSUM_NONE) &&
+	       !skb->vlan_present && skb->protocol == outer_family(scratch) && !scratch->frame_start &&
+	       scratch->segment.length == scratch->segment.frame_length && STT_LEN + skb->len == scratch->segment.length;
 }
 
 INLINE int wrap_in_place(struct __sk_buff *skb, struct scratch *scratch, __u32 headers)
 {
-	__u32 length = scratch->segment.length;
-	__u32 changed = skb->len < shortest_to_pull(skb, &scratch->offload) ? length :
-									   STT_LEN + scratch->inner.headers_end;
+	__u32 length = scratch->segment.length, changed = STT_LEN + ETH_HLEN;
 
-	return grow_in_front(skb, scratch, headers + length) ||
-	       store_behind_headers(skb, scratch, headers, PAYLOAD, changed);
+	if (scratch->offload.state == CHECKSUM_PARTIAL) {
+		/* Ending the offload spoils the frame's start, and the checksum itself is new. */
+		changed = MAX(changed + scratch->offload.start + 1, STT_LEN + scratch->inner.headers_end);
+		if (skb->len < shortest_to_pull(skb, &scratch->offload))
+			changed = length;
+		if (grow_in_front(skb, scratch, headers + length))
+			return -1;
+	} else if (adjust_head(skb, headers + STT_LEN)) {
+		return -1;
+	}
+	return store_behind_headers(skb, scratch, headers, PAYLOAD, changed);
 }
 
-/* Makes the skb the frame's next segment. */
-INLINE int build_segment(struct __sk_buff *skb, struct scratch *scratch)
+/* Makes the skb the frame's next segment. `l4_sum` is as for `transmit_copy`. */
+INLINE int build_segment(struct __sk_buff *skb, struct scratch *scratch, __u32 l4_sum)
 {
 	__u32 headers, place, length;
 	struct tcp_header *tcp;
@@ -130,23 +134,24 @@ INLINE int build_segment(struct __sk_buff *skb, struct scratch *scratch)
 	scratch->segment.length = length;
 	headers = build_segment_headers(scratch, outer_tos(scratch));
 	tcp = outer_l4(scratch);
-	tcp->checksum = ~fold(sum_words(tcp, TCP_LEN / 4) + (__u32)sum_buffer(scratch, place, length));
+	tcp->checksum = ~fold(sum_words(tcp, TCP_LEN / 4) + l4_sum +
+			      (__u32)sum_buffer(scratch, place, l4_sum ? STT_LEN + scratch->inner.l4 : length));
 	scratch->segment.offset += length;
 	scratch->next_ip_id++;
 	count(TX_SEGMENTS, 1);
-	if (fits_in_front(skb, scratch, headers))
+	if (can_wrap_in_place(skb, scratch))
 		return wrap_in_place(skb, scratch, headers);
 	return reset_skb(skb, scratch, outer_family(scratch), headers + length) ||
 	       store_behind_headers(skb, scratch, headers, place, length);
 }
 
-GLOBAL int send_next_segment(struct __sk_buff *skb, struct scratch *scratch, __u32 as_clone)
+GLOBAL int send_next_segment(struct __sk_buff *skb, struct scratch *scratch, __u32 as_clone, __u32 l4_sum)
 {
 	bool is_last;
 
 	if (!scratch)
 		return TC_ACT_SHOT;
-	if (build_segment(skb, scratch))
+	if (build_segment(skb, scratch, l4_sum))
 		return drop_sent(scratch->tunnel.slot, KERNEL_REFUSED);
 	is_last = scratch->segment.offset == scratch->segment.frame_length;
 	if (is_last && !as_clone)
@@ -158,17 +163,23 @@ GLOBAL int send_next_segment(struct __sk_buff *skb, struct scratch *scratch, __u
 /* Sends the frame in the buffer, with every checksum finished: a NIC asked to finish the inner one
  * may fill in the outer one instead. The last segment is the skb itself, which keeps the sending
  * socket charged until the whole frame has left.
+ *
+ * `l4_sum` is the frame's sum from its TCP or UDP header on, or 0 if that is not known.
  */
-GLOBAL int transmit_copy(struct __sk_buff *skb, struct scratch *scratch, __u32 length)
+GLOBAL int transmit_copy(struct __sk_buff *skb, struct scratch *scratch, __u32 length, __u32 l4_sum)
 {
 	__u32 as_clone;
+	bool is_split;
 
 	if (!scratch)
 		return TC_ACT_SHOT;
 	begin_frame(skb, scratch, length);
-	as_clone = must_follow_as_clone(scratch, scratch->segment.frame_length > segment_room(scratch));
+	is_split = scratch->segment.frame_length > segment_room(scratch);
+	as_clone = must_follow_as_clone(scratch, is_split);
+	if (is_split)
+		l4_sum = 0;
 	for (int segments = 0; segments < MAX_SEGMENTS; segments++) {
-		int verdict = send_next_segment(skb, scratch, as_clone);
+		int verdict = send_next_segment(skb, scratch, as_clone, l4_sum);
 
 		if (verdict != GO_ON)
 			return verdict;
