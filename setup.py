@@ -1,10 +1,11 @@
-"""What setup.cfg cannot say: compile the eBPF engine, and install controller/ under a longer name."""
+"""What setup.cfg cannot say: compile the eBPF sources, rename controller/, and complete the sdist."""
 
 import runpy
 from pathlib import Path
 
 from setuptools import Command, find_namespace_packages, setup
 from setuptools.command.build import build
+from setuptools.command.sdist import sdist
 
 BPF_FOLDER = Path("ovs_stt/engine/bpf")
 
@@ -34,8 +35,18 @@ class Build(build):
     sub_commands = (*build.sub_commands, ("build_engine", None))
 
 
+class Sdist(sdist):
+    def run(self):
+        # The upgrade tests need the last release, and an sdist has no history to take it from.
+        try:
+            runpy.run_path(str(Path("tests/support/released.py").absolute()))["archive"]()
+        except OSError as error:
+            raise SystemExit(f"error: {error}") from None
+        super().run()
+
+
 setup(
-    cmdclass={"build": Build, "build_engine": BuildEngine},
+    cmdclass={"build": Build, "build_engine": BuildEngine, "sdist": Sdist},
     packages=[
         *find_namespace_packages(include=["ovs_stt", "ovs_stt.*"]),
         "ovs_stt_controller",

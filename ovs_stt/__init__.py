@@ -1,3 +1,3 @@
 """STT tunnels for a stock Open vSwitch on a stock Linux kernel."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -71,8 +71,8 @@ def check_kernel() -> None:
 def _check_real_time(release: str) -> None:
     """The programs keep a packet in a per-CPU area, so one must never preempt another.
 
-    On PREEMPT_RT only a per-CPU lock around softirqs prevents that. Linux 6.18 made the lock an option, and
-    stable kernels took the change over, so the configuration has to say.
+    On PREEMPT_RT only a per-CPU lock around softirqs prevents that. Linux 6.18 made the lock an option,
+    and a distribution may backport that, so the configuration has to say.
     """
     config = _configuration(release)
     if config is None:

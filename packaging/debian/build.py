@@ -1,5 +1,6 @@
 """Makes the Debian package from the environment that runs this. scripts/package prepares that."""
 
+import email.utils
 import gzip
 import hashlib
 import os
@@ -26,6 +27,10 @@ ENVIRONMENT: Final = "usr/lib/ovs-stt"
 # Debian's Python searches this folder whatever its version, so the package outlives a release upgrade.
 LIBRARIES: Final = f"{ENVIRONMENT}/lib/python3/dist-packages"
 DOCUMENTS: Final = "usr/share/doc/ovs-stt"
+BUILT: Final = int(os.environ.get("SOURCE_DATE_EPOCH", time.time()))
+MAINTAINER: Final = "{} <{}>".format(
+    os.environ.get("DEBFULLNAME", "Local build"), os.environ.get("DEBEMAIL", "root@localhost")
+)
 
 _COMMAND: Final = f"""\
 #!/{ENVIRONMENT}/bin/python -I
@@ -56,7 +61,8 @@ def add_program(tree: Path, bundled: Iterable[Distribution]) -> None:
     for library in bundled:
         for name in library.files or ():
             # Left out: the libraries' own commands and tests, and records that hold paths of this build.
-            if {"..", "tests", "direct_url.json", "RECORD"}.isdisjoint(name.parts):
+            # Their C extensions are optional, and would tie the package to one CPU and one Python.
+            if {"..", "tests", "direct_url.json", "RECORD"}.isdisjoint(name.parts) and name.suffix != ".so":
                 write(tree / LIBRARIES / name, name.read_binary())
     # Not include-system-site-packages, which would add whatever pip has put in /usr/local.
     write(tree / LIBRARIES / "debian.pth", "/usr/lib/python3/dist-packages\n")
@@ -80,15 +86,17 @@ def add_manual(tree: Path) -> None:
     page.description = "STT tunnels for Open vSwitch"
     write(tree / "usr/share/man/man8/ovs-stt.8.gz", gzip.compress(str(page).encode(), mtime=0))
     alerts = CHECKOUT / "packaging/prometheus/alerts.yml"
-    for path in (CHECKOUT / "README.md", alerts, *(CHECKOUT / "docs").rglob("*.*")):
+    daemon_set = CHECKOUT / "packaging/kubernetes/ovs-stt.yaml"
+    for path in (*CHECKOUT.glob("*.md"), *CHECKOUT.glob("docs/**/*.*"), alerts, daemon_set):
         write(tree / DOCUMENTS / path.relative_to(CHECKOUT), path.read_bytes())
     write(tree / "usr/share/ovs-stt/alerts.yml", alerts.read_bytes())
 
 
 def add_copyright(tree: Path, bundled: Iterable[Distribution]) -> None:
     lines = [
-        "ovs-stt's Python code is under the Apache License 2.0: /usr/share/common-licenses/Apache-2.0.",
+        "ovs-stt's Python code is under the Apache License 2.0.",
         "Its eBPF sources are under GPL-2.0-only or BSD-2-Clause, at your choice.",
+        f"The three texts are in /{DOCUMENTS}: LICENSE, and the folder LICENSES.",
         "",
         "The package holds these Python distributions. Each has its authors and its licence in",
         f"its .dist-info folder in /{LIBRARIES}.",
@@ -96,34 +104,41 @@ def add_copyright(tree: Path, bundled: Iterable[Distribution]) -> None:
         *sorted(f"    {library.name} {library.version}" for library in bundled),
     ]
     write(tree / DOCUMENTS / "copyright", "\n".join(lines) + "\n")
+    for path in (CHECKOUT / "LICENSE", *CHECKOUT.glob("LICENSES/*")):
+        write(tree / DOCUMENTS / path.relative_to(CHECKOUT), path.read_bytes())
+
+
+def add_news(tree: Path) -> None:
+    """apt-listchanges shows these before an upgrade."""
+    date = email.utils.formatdate(BUILT)
+    news = (HERE / "NEWS.in").read_text().format(maintainer=MAINTAINER, date=date)
+    changes = (
+        f"ovs-stt ({package_version()}) unstable; urgency=medium\n\n"
+        f"  * See /{DOCUMENTS}/CHANGELOG.md.\n\n -- {MAINTAINER}  {date}\n"
+    )
+    for name, text in (("NEWS.Debian.gz", news), ("changelog.Debian.gz", changes)):
+        write(tree / DOCUMENTS / name, gzip.compress(text.encode(), mtime=0))
 
 
 def package_version() -> str:
     """Rises with each build and with Debian's release, so that apt takes a later one as an upgrade."""
-    built = time.gmtime(int(os.environ.get("SOURCE_DATE_EPOCH", time.time())))
     system = platform.freedesktop_os_release()
     # Debian's testing suite has no number.
     release = f"{system['ID']}{system.get('VERSION_ID', 'testing')}"
-    return f"{__version__}+{time.strftime('%Y%m%d.%H%M%S', built)}~{release}"
+    return f"{__version__}+{time.strftime('%Y%m%d.%H%M%S', time.gmtime(BUILT))}~{release}"
 
 
 def add_control(tree: Path, libraries: Libraries) -> None:
     files = sorted(path for path in tree.rglob("*") if path.is_file() and not path.is_symlink())
     major, minor = sys.version_info[:2]
-    python = [f"python3 (>= {major}.{minor})"]
-    if any(path.suffix == ".so" for path in files):
-        python.append(f"python3 (<< {major}.{minor + 1})")
     control = (
         (HERE / "control.in")
         .read_text()
         .format(
             version=package_version(),
-            architecture=output("dpkg", "--print-architecture"),
-            maintainer="{} <{}>".format(
-                os.environ.get("DEBFULLNAME", "Local build"), os.environ.get("DEBEMAIL", "root@localhost")
-            ),
+            maintainer=MAINTAINER,
             size=output("du", "--summarize", "--block-size=1K", tree).split()[0],
-            depends=", ".join([*python, *sorted(libraries.from_debian)]),
+            depends=", ".join([f"python3 (>= {major}.{minor})", *sorted(libraries.from_debian)]),
         )
     )
     sums = [f"{hashlib.md5(path.read_bytes()).hexdigest()}  {path.relative_to(tree)}\n" for path in files]
@@ -140,6 +155,7 @@ def main(tree: Path, folder: Path) -> None:
     add_completions(tree)
     add_manual(tree)
     add_copyright(tree, libraries.bundled.values())
+    add_news(tree)
     add_control(tree, libraries)
 
     folder.mkdir(parents=True, exist_ok=True)

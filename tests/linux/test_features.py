@@ -47,7 +47,7 @@ def test_an_old_number_is_accepted_and_a_missing_feature_is_named(pose_as, name,
     ("release", "config", "safe"),
     [
         ("6.1.0-rt", "", True),
-        ("6.12.57-rt", f"# {LOCK} is not set", False),
+        ("5.14.0-rt", f"# {LOCK} is not set", False),
         ("6.18.0-rt", f"{LOCK}=y", True),
         ("6.18.0-rt", f"# {LOCK} is not set", False),
         ("8.0.0-rt", "", False),

@@ -3,10 +3,18 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.packaging import built
 from tests.packaging.debian import Debian
 from tests.packaging.machines import Container, Guest, add_underlay
 
 _debian = functools.cache(Debian)
+
+
+def pytest_collection_finish(session):
+    """A guest cannot build the image that its test runs."""
+    for item in session.items:
+        if "architecture" in item.fixturenames and not session.config.option.collectonly:
+            built.image_files(item.callspec.params["architecture"])
 
 
 @pytest.fixture

@@ -6,9 +6,10 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from tests.support import released
+
 CHECKOUT = Path(__file__).parents[2]
 _SUITES = {"12": "bookworm", "13": "trixie"}
-RELEASED_COMMIT = "9d7d5f1"
 
 _CACHE = CHECKOUT / ".cache/systemd"
 _MIRROR = os.environ.get("DEBIAN_MIRROR", "http://deb.debian.org/debian")
@@ -17,18 +18,20 @@ _PACKAGES = (
     "systemd-sysv,udev,dbus,linux-image-cloud-amd64,ca-certificates,"
     "openvswitch-switch,iproute2,iputils-ping,tcpdump,ethtool"
 )
-_SOURCE_FILES = ("git", "-C", CHECKOUT, "ls-files", "--cached", "--others", "--exclude-standard", "-z")
+_SOURCES = ("ovs_stt", "controller", "docs", "packaging", "scripts", "tools", "LICENSES")
 
 
 def _run(*command, **settings):
     subprocess.run(command, check=True, **settings)
 
 
-def _digest_of_sources():
-    folders = ("ovs_stt", "controller", "packaging/debian", "scripts/package", "setup.cfg", "setup.py")
-    names = subprocess.check_output([*_SOURCE_FILES, *folders], text=True).split("\0")
-    paths = [CHECKOUT / name for name in sorted(names)]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths if path.is_file())).hexdigest()[:16]
+def _source_files():
+    paths = [*CHECKOUT.iterdir(), *(path for name in _SOURCES for path in (CHECKOUT / name).rglob("*"))]
+    return sorted(path for path in paths if path.is_file() and path.suffix not in (".o", ".pyc"))
+
+
+def digest_of_sources():
+    return hashlib.sha256(b"".join(path.read_bytes() for path in _source_files())).hexdigest()[:16]
 
 
 class Debian:
@@ -40,7 +43,7 @@ class Debian:
         self._builder = self._folder / "builder"
         self._make_once(self.root, lambda draft: _bootstrap(_SUITES[release], draft))
         self._make_once(self._builder, lambda draft: _run("cp", "-a", self.root, draft))
-        self._make_once(self._folder / f"built-{_digest_of_sources()}", self._build_package)
+        self._make_once(self._folder / f"built-{digest_of_sources()}", self._build_package)
         self._make_once(self.root / "root/released.tar", self._build_released)
 
     def _make_once(self, path, make):
@@ -60,10 +63,8 @@ class Debian:
     def _build_package(self, stamp):
         for earlier in self._folder.glob("built-*"):
             earlier.unlink()
-        names = subprocess.check_output(_SOURCE_FILES)
-        archive = subprocess.check_output(
-            ["tar", "-C", CHECKOUT, "--null", "--ignore-failed-read", "-cT-"], input=names
-        )
+        names = b"\0".join(bytes(path.relative_to(CHECKOUT)) for path in _source_files())
+        archive = subprocess.check_output(["tar", "-C", CHECKOUT, "--null", "-cT-"], input=names)
         _run("tar", "-xC", self._fresh_source_folder(), input=archive)
         _inside(self._builder, "cd /usr/src/ovs-stt; scripts/package")
         (package,) = self._builder.glob("usr/src/ovs-stt/dist/ovs-stt_*.deb")
@@ -75,9 +76,8 @@ class Debian:
         stamp.touch()
 
     def _build_released(self, archive):
-        """/opt/ovs-stt as the first release's manual makes it."""
-        source = subprocess.check_output(["git", "-C", CHECKOUT, "archive", RELEASED_COMMIT])
-        _run("tar", "-xC", self._fresh_source_folder(), input=source)
+        """/opt/ovs-stt as the manual of version 0.1.0 makes it."""
+        _run("tar", "-xC", self._fresh_source_folder(), "-f", released.archive())
         _inside(
             self._builder, "python3 -m venv /opt/ovs-stt; /opt/ovs-stt/bin/pip install -q /usr/src/ovs-stt"
         )

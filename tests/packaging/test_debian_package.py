@@ -8,18 +8,20 @@ import subprocess
 import pytest
 
 from ovs_stt.cli.main import COMMANDS
+from tests.packaging import built
 from tests.packaging.debian import CHECKOUT
+from tests.packaging.licences import missing_licences
 from tests.packaging.test_install import IMPORT_EVERY_COMMAND
 from tests.support import exchange_tcp
 
 pytestmark = pytest.mark.timeout(900)  # pip downloads the dependencies.
 
+EM_BPF = 247
+
 
 @pytest.fixture(scope="module")
 def tree(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("deb")
-    subprocess.run([CHECKOUT / "scripts/package", folder], check=True)
-    (package,) = folder.glob("ovs-stt_*.deb")
+    folder, package = tmp_path_factory.mktemp("deb"), built.package()
     subprocess.run(["dpkg-deb", "--raw-extract", package, folder / "tree"], check=True)
     (folder / "tree/usr/bin/python3").symlink_to("/usr/bin/python3")
     return folder / "tree"
@@ -46,6 +48,24 @@ def test_it_needs_no_compiler_and_brings_no_service(tree):
     assert not re.search("clang|gcc|pip|venv|-dev", depends)
     assert sorted(os.listdir(tree)) == ["DEBIAN", "usr"]
     assert not list(tree.rglob("*.service"))
+
+
+def test_one_package_serves_every_cpu(tree):
+    assert "\nArchitecture: all\n" in (tree / "DEBIAN/control").read_text()
+    files = [path for path in tree.rglob("*") if path.is_file() and not path.is_symlink()]
+    headers = [header for path in files if (header := path.read_bytes()[:20]).startswith(b"\x7fELF")]
+    assert {int.from_bytes(header[18:], "little") for header in headers} == {EM_BPF}
+
+
+def test_it_has_the_licences_the_changelog_and_the_news(tree):
+    documents = tree / "usr/share/doc/ovs-stt"
+    assert missing_licences(documents) == []
+    for path in CHECKOUT.glob("*.md"):
+        assert (documents / path.name).read_text() == path.read_text()
+    news = gzip.decompress((documents / "NEWS.Debian.gz").read_bytes()).decode()
+    assert re.fullmatch(
+        r"ovs-stt \(0\.2\.0\) .*tcp dport 7471 accept.*\n -- .* <.*>  \w+, .*", news, re.DOTALL
+    )
 
 
 def test_the_manual_page_and_the_completions_know_every_command(tree):

@@ -1,6 +1,7 @@
 """Each way of installing gives an `ovs-stt` that carries traffic, away from the checkout."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -10,8 +11,10 @@ from pathlib import Path
 
 import pytest
 
+from ovs_stt import __version__
 from ovs_stt.lab.process import run_command
-from tests.support import exchange_tcp, ping
+from tests.packaging.licences import missing_licences
+from tests.support import exchange_tcp, ping, released
 
 pytestmark = pytest.mark.timeout(600)  # pip downloads the dependencies.
 
@@ -45,6 +48,7 @@ def repository(tmp_path_factory):
 @pytest.fixture(scope="module")
 def distributions(repository, tmp_path_factory):
     folder = tmp_path_factory.mktemp("dist")
+    shutil.copy(released.archive(), repository / "tests/support")
     run(sys.executable, "-m", "build", "--outdir", folder, repository)
     return {"wheel": next(folder.glob("*.whl")), "sdist": next(folder.glob("*.tar.gz"))}
 
@@ -82,6 +86,25 @@ def test_wheel_holds_every_source_file_and_the_compiled_engine(repository, distr
 def test_sdist_holds_no_binary(distributions):
     with tarfile.open(distributions["sdist"]) as sdist:
         assert [name for name in sdist.getnames() if name.endswith((".o", ".pyc"))] == []
+
+
+def test_both_have_the_version_and_the_three_licences(distributions, tmp_path):
+    for kind, path in distributions.items():
+        assert path.name.startswith(f"ovs_stt-{__version__}")
+        shutil.unpack_archive(path, tmp_path / kind, "zip" if kind == "wheel" else "gztar")
+        assert missing_licences(tmp_path / kind) == []
+
+
+def test_the_sdist_has_what_the_tests_need_without_history(distributions, tmp_path):
+    shutil.unpack_archive(distributions["sdist"], tmp_path)
+    (tree,) = tmp_path.iterdir()
+    archive = runpy.run_path(tree / "tests/support/released.py")["archive"]()
+    with tarfile.open(archive) as sources:
+        assert b'"0.1.0"' in sources.extractfile("ovs_stt/__init__.py").read()
+    assert (tree / ".ci/run").exists()
+    assert sorted(path.name for path in tree.glob("*.md")) == sorted(
+        path.name for path in CHECKOUT.glob("*.md")
+    )
 
 
 # The wheel is built from the sdist, so every run covers that too.

@@ -1,4 +1,4 @@
-"""The Debian package on fresh hosts: taking over from the first release, an upgrade, and removal."""
+"""The Debian package on fresh hosts: taking over from version 0.1.0, an upgrade, and removal."""
 
 import contextlib
 import json
@@ -67,7 +67,7 @@ def losing_no_ping(host):
 
 
 @in_containers
-def test_the_package_takes_over_from_the_first_release_and_is_upgraded_and_removed(machines):
+def test_the_package_takes_over_from_the_last_release_and_is_upgraded_and_removed(machines):
     host, _ = machines
     for one, other in (machines, machines[::-1]):
         one.run("""
@@ -80,7 +80,7 @@ def test_the_package_takes_over_from_the_first_release_and_is_upgraded_and_remov
     wait_for_tunnel(host)
     switch = host.run(SWITCH_PID)
 
-    # The peer stays on the first release throughout.
+    # The peer stays on version 0.1.0 throughout.
     with losing_no_ping(host):
         assert "taken over from /opt/ovs-stt" in host.run(INSTALL_PACKAGE)
         host.run("rm -r /opt/ovs-stt")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import GUEST_RELEASE, emulated_nics, exchange_all, ping, report
+from tests.support import emulated_nics, exchange_all, ping, report
 
 pytestmark = [pytest.mark.optin, pytest.mark.platform]
 
@@ -34,16 +34,16 @@ def test_a_tunnel_on_arm(make_lab):
     check_a_tunnel(make_lab)
 
 
-@pytest.mark.guest("12-rt")
+@pytest.mark.guest("12-rt", "13-rt")
 def test_a_tunnel_on_a_real_time_kernel_that_locks_its_softirqs(make_lab):
     assert "PREEMPT_RT" in os.uname().version
     check_a_tunnel(make_lab)
 
 
-@pytest.mark.guest("13-rt", "testing-rt")
+@pytest.mark.guest("testing-rt")
 def test_a_real_time_kernel_without_the_lock_is_refused(make_lab):
     config = Path(f"/boot/config-{os.uname().release}").read_text()
-    assert "# CONFIG_PREEMPT_RT_NEEDS_BH_LOCK is not set" in config, f"Debian {GUEST_RELEASE} has changed"
+    assert "# CONFIG_PREEMPT_RT_NEEDS_BH_LOCK is not set" in config
     (host,) = make_lab(hosts=1).hosts
     result = host.stt("run", check=False)
     assert result.returncode == 1
