@@ -12,9 +12,9 @@ from ovs_stt.errors import SttError
 
 # Each is a module of ovs_stt.demo, with `play(stage)`.
 SCENES: Final = {
+    "accelerator": "a VXLAN tunnel before and after one command makes it use STT",
     "tunnel": "two switches joined by STT, and its throughput beside VXLAN's",
     "tenants": "three switches and two isolated tenants, on the controller",
-    "accelerator": "a Geneve tunnel before and after one setting makes it use STT",
 }
 
 

@@ -7,17 +7,20 @@ import shlex
 import sys
 from pathlib import Path
 
+from ovs_stt.daemon.setting import SETTING, parse_networks
 from ovs_stt.errors import SttError
 from ovs_stt.install import command, options, plan
 from ovs_stt.install.change import ControllerChange, HostChange, Wishes
 from ovs_stt.install.files import Tree, is_ours
-from ovs_stt.vport.accelerator import SETTING, parse_networks
+
+_ACCELERATE = "--accelerate="
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "The first install restarts Open vSwitch once, keeping its flows. Run it again "
-        "to change an option: those that you do not name stay as they are."
+        "The first install restarts Open vSwitch once, keeping its flows; with --no-relay it touches nothing "
+        "of Open vSwitch. Run it again to change an option: those that you do not name stay as they are. "
+        "`--accelerate off` ends the acceleration."
     )
     command.add_arguments(parser)
     mode = parser.add_mutually_exclusive_group()
@@ -33,17 +36,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="set up only the controller, with this file; leaves the daemon and the switch alone",
     )
-    parser.add_argument(
-        "--accelerate",
-        action="append",
-        metavar="CIDR,...",
-        help="carry Geneve and VXLAN ports over STT to peers in these networks; `off` ends it",
-    )
     options.add_run_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    for_daemon = [*args.run_options, *(f"--accelerate={text}" for text in args.accelerate or ())]
+    for_daemon = args.run_options
     if for_daemon and (args.controller or args.upgrade):
         raise SttError(
             f"{'--controller' if args.controller else '--upgrade'} takes no options for the daemon; "
@@ -61,32 +58,40 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _install_daemon(args: argparse.Namespace) -> None:
+    given = [word for word in args.run_options if not word.startswith(_ACCELERATE)]
+    networks = _accelerated_networks(args.run_options)
     chosen: list[str] = []
 
     def wanted(root: Path) -> Tree:
-        chosen.extend(options.merge([] if args.reset else plan.installed_options(root), args.run_options))
+        installed = [] if args.reset else plan.installed_options(root)
+        # With the relay the networks are a setting in the database, and otherwise an option of the unit.
+        if networks is not None and plan.NO_RELAY in (*installed, *given):
+            installed = [word for word in installed if not word.startswith(_ACCELERATE)]
+            installed += [f"{_ACCELERATE}{networks}"] * bool(networks)
+        elif networks is not None and args.root:
+            raise SttError(
+                "--accelerate is a setting in Open vSwitch's database, and --root changes only files; "
+                f"add {plan.NO_RELAY}, or once the host runs, set other_config:{SETTING}"
+            )
+        chosen.extend(options.merge(installed, given))
         return plan.installation(root, chosen)
 
-    files = command.change_host(args, HostChange, wanted, Wishes(args.upgrade, _accelerated_networks(args)))
+    files = command.change_host(args, HostChange, wanted, Wishes(args.upgrade, networks))
     print(f"The daemon's command: {shlex.join([*plan.program(), 'run', *chosen])}")
-    if not files[plan.SWITCH_DROP_IN] and not args.upgrade:
+    if files[plan.SCRIPT] and not files[plan.SWITCH_DROP_IN] and not args.upgrade:
         _warn(f"found no {plan.SWITCH}; if you add Open vSwitch later, run `ovs-stt install` again")
 
 
-def _accelerated_networks(args: argparse.Namespace) -> str | None:
-    if args.accelerate is None:
+def _accelerated_networks(words: list[str]) -> str | None:
+    """Empty for `off`, and None if the option is not among the words."""
+    values = [word.removeprefix(_ACCELERATE) for word in words if word.startswith(_ACCELERATE)]
+    if not values:
         return None
-    text = ",".join(args.accelerate)
+    text = ",".join(values)
     try:
-        value = "" if text.strip().lower() == "off" else ",".join(map(str, parse_networks(text)))
+        return "" if text.strip().lower() == "off" else ",".join(map(str, parse_networks(text)))
     except SttError as error:
         raise SttError(f"--accelerate: {error}") from None
-    if args.root:
-        raise SttError(
-            "--accelerate is a setting in Open vSwitch's database, and --root changes only files; "
-            f"once the host runs, use `ovs-stt install --accelerate` there, or set other_config:{SETTING}"
-        )
-    return value
 
 
 def _install_controller(args: argparse.Namespace) -> None:

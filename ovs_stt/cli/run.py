@@ -29,5 +29,7 @@ def run(args: argparse.Namespace) -> int:
 
         from ovs_stt.daemon.service import Daemon
 
-        asyncio.run(Daemon(rundir).run(args.allow, args.underlay, args.metrics))
+        asyncio.run(
+            Daemon(rundir, args.accelerate, args.allow, args.underlay, args.no_relay).run(args.metrics)
+        )
     return 0

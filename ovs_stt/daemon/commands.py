@@ -22,8 +22,9 @@ log = logging.getLogger(__name__)
 
 class Commands:
     def __init__(
-        self, engine: Engine, report: Callable[[], dict[str, Any]], stop: Callable[[], None]
+        self, engine: Callable[[], Engine], report: Callable[[], dict[str, Any]], stop: Callable[[], None]
     ) -> None:
+        """`engine` may block while it starts one, or raise an SttError."""
         self._engine = engine
         self._report = report
         self._stop = stop
@@ -53,20 +54,20 @@ class Commands:
 
     def _link_add(self, name: str, *words: str) -> str:
         spec = parse_link(name, words)
-        if existing := self._engine.ports().get(name):
+        if existing := self._engine().ports().get(name):
             remedy = f"ovs-stt link del {name}" if existing.owner == OWNER else f"ovs-vsctl del-port {name}"
             raise SttError(f"port {name} already exists: choose another name, or first run `{remedy}`")
-        self._engine.set_port(spec)
+        self._engine().set_port(spec)
         log.info("added link %s: %s", name, " ".join(words))
         return ""
 
     def _link_del(self, name: str) -> str:
-        spec = self._engine.ports().get(name)
+        spec = self._engine().ports().get(name)
         if spec is None:
             raise _no_such_port(name)
         if spec.owner != OWNER:
             raise SttError(f"port {name} belongs to Open vSwitch: delete it with `ovs-vsctl del-port {name}`")
-        self._engine.remove_ports([name])
+        self._engine().remove_ports([name])
         log.info("deleted link %s", name)
         return ""
 
@@ -75,7 +76,7 @@ class Commands:
             addresses = [ipaddress.ip_address(text) for text in (peer, local) if text is not None]
         except ValueError as error:
             raise SttError(str(error)) from None
-        return json.dumps(describe_path(self._engine.probe_path(*addresses))) + "\n"
+        return json.dumps(describe_path(self._engine().probe_path(*addresses))) + "\n"
 
     def _show(self, name: str | None = None) -> str:
         report = self._report_on(name)

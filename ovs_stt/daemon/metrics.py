@@ -71,7 +71,7 @@ class _ReportCollector(Collector):
         yield drops
         yield from _port_metrics(report["ports"])
         yield from _peer_metrics(report["peers"])
-        yield from accelerator_metrics(report["accelerator"])
+        yield from accelerator_metrics(report["accelerator"], MAX_PEERS)
 
 
 def _port_metrics(ports: list[Mapping[str, Any]]) -> Iterator[Metric]:

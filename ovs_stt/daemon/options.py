@@ -3,13 +3,27 @@
 from __future__ import annotations
 
 import argparse
-import ipaddress
-from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
+from ipaddress import IPv4Address, IPv6Address
 
+from ovs_stt.daemon.setting import Network, parse_networks
+from ovs_stt.errors import SttError
 from ovs_stt.linux.sockets import is_device_name
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--accelerate",
+        type=_networks,
+        action="extend",
+        default=[],
+        metavar="CIDR,...",
+        help="carry the host's VXLAN and Geneve tunnels as STT to peers in these networks",
+    )
+    parser.add_argument(
+        "--no-relay",
+        action="store_true",
+        help="only accelerate: serve no STT ports, and leave Open vSwitch alone",
+    )
     parser.add_argument(
         "--allow",
         type=_networks,
@@ -34,23 +48,13 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _networks(text: str) -> list[IPv4Network | IPv6Network]:
-    networks = []
-    for item in text.split(","):
-        try:
-            interface = ipaddress.ip_interface(item.strip())
-        except ValueError:
-            raise argparse.ArgumentTypeError(
-                f"{item!r} is not an address or a network such as 192.0.2.0/24"
-            ) from None
-        # Guessing between the host and its network could let in more senders than were meant.
-        if int(interface.ip) != int(interface.network.network_address):
-            raise argparse.ArgumentTypeError(
-                f"{item!r} has host bits set: write {interface.network} for the network, "
-                f"or {interface.ip} for the one host"
-            )
-        networks.append(interface.network)
-    return networks
+def _networks(text: str) -> list[Network]:
+    try:
+        if networks := parse_networks(text):
+            return networks
+    except SttError as error:
+        raise argparse.ArgumentTypeError(str(error)) from None
+    raise argparse.ArgumentTypeError(f"{text!r} is not an address or a network such as 192.0.2.0/24")
 
 
 def _devices(text: str) -> list[str]:

@@ -17,13 +17,18 @@ FORMAT: Final = 1
 
 
 def build_report(
-    status: EngineStatus, ovs: dict[str, Any], faults: list[str], accelerator: dict[str, Any] | None = None
+    status: EngineStatus,
+    ovs: dict[str, Any],
+    faults: list[str],
+    accelerator: dict[str, Any] | None = None,
+    serves_ports: bool = True,
 ) -> dict[str, Any]:
     return {
         "format": FORMAT,
         "version": __version__,
         "pid": os.getpid(),
         "faults": faults,
+        "serves_ports": serves_ports,
         "underlays": status.underlays,
         "allow": status.allow,
         "ports": [_describe_port(port) for port in sorted(status.ports, key=lambda port: port.spec.name)],

@@ -12,7 +12,9 @@ _MAX_PEER_LINES: Final = 50
 
 
 def render_report(report: Mapping[str, Any], drop_reasons: Mapping[str, str]) -> str:
-    accelerator = [_block(_accelerator_lines(report["accelerator"]))] if report.get("accelerator") else []
+    accelerator = (
+        [_block(_accelerator_lines(report["accelerator"], drop_reasons))] if report.get("accelerator") else []
+    )
     return "\n".join([_block(_daemon_lines(report, drop_reasons)), *accelerator, *_port_blocks(report)])
 
 
@@ -58,6 +60,8 @@ def _daemon_lines(report: Mapping[str, Any], drop_reasons: Mapping[str, str]) ->
     yield f"daemon: ovs-stt {report['version']}, pid {report['pid']}"
     for fault in report["faults"]:
         yield f"error: {fault}"
+    if not report["serves_ports"]:
+        return
     yield f"open vswitch: {'connected through the relay' if ovs['switch_connected'] else 'not connected'}"
     yield f"listening on: {', '.join(report['underlays']) or 'no device'}"
     yield f"allowed senders: {', '.join(report['allow']) or 'any'}"
@@ -67,16 +71,20 @@ def _daemon_lines(report: Mapping[str, Any], drop_reasons: Mapping[str, str]) ->
     if counters["bypassed_frames"]:
         yield f"local bypass: {_count(counters['bypassed_frames'], 'frame')}"
 
-    drops = {reason: count for reason, count in report["drops"].items() if count}
-    yield "drops:" if drops else "drops: none"
-    for reason in sorted(drops, key=lambda reason: -drops[reason]):
-        yield f"  {reason}: {drops[reason]} ({drop_reasons[reason].rstrip('.')})"
+    yield from _drop_lines(report["drops"], drop_reasons)
     for stray in report["strays"]:
         yield (
             f"matched no port: {_count(stray['frames'], 'frame')} from {stray['remote']} "
             f"to {stray['local']} port {stray['dst_port']}, key {_key(stray['key'])}"
         )
     yield from _flow_peer_lines(report)
+
+
+def _drop_lines(counts: Mapping[str, int], drop_reasons: Mapping[str, str]) -> Iterator[str]:
+    drops = {reason: count for reason, count in counts.items() if count}
+    yield "drops:" if drops else "drops: none"
+    for reason in sorted(drops, key=lambda reason: -drops[reason]):
+        yield f"  {reason}: {drops[reason]} ({drop_reasons[reason].rstrip('.')})"
 
 
 def _flow_peer_lines(report: Mapping[str, Any]) -> Iterator[str]:
@@ -95,25 +103,31 @@ def _flow_peer_lines(report: Mapping[str, Any]) -> Iterator[str]:
         yield f"and {_count(len(facts) - _MAX_PEER_LINES, 'more peer')}: `ovs-stt show --json` lists all"
 
 
-def _accelerator_lines(accelerator: Mapping[str, Any]) -> Iterator[str]:
+def _accelerator_lines(accelerator: Mapping[str, Any], drop_reasons: Mapping[str, str]) -> Iterator[str]:
     networks = ", ".join(accelerator["networks"]) or "off"
     yield f"accelerator: {networks}{', draining' * accelerator['draining']}"
     if accelerator["error"]:
         yield f"error: {accelerator['error']}"
     yield f"devices: {', '.join(accelerator['devices']) or 'none'}"
+    yield f"underlay: {', '.join(accelerator['underlays']) or 'no device leads to these networks'}"
+    for each in accelerator["left_alone"][:_MAX_PEER_LINES]:
+        yield f"{each['device']}: left alone, since {each['problem']}"
+    if missed := accelerator["missed_frames"]:
+        yield f"dropped, encrypted, queued or changed before the underlay: {_count(missed, 'large frame')}"
+    yield from _drop_lines(accelerator["drops"], drop_reasons)
     if accelerator["userspace_ports"]:
         yield f"left alone on the userspace datapath: {_count(len(accelerator['userspace_ports']), 'port')}"
     peers = sorted(accelerator["peers"], key=lambda peer: not peer["reason"])
     for peer in peers[:_MAX_PEER_LINES]:
         state, counters = peer["state"], peer["counters"]
         if peer["problem"]:
-            state = f"{'real tunnel, since' if state == 'fallback' else f'{state}, but'} {peer['problem']}"
+            state = f"real tunnel, since {peer['problem']}"
         yield f"peer {peer['remote']}, {peer['type']} {peer['udp_port']}: {state}"
         unsupported = counters["unsupported_packets"]
         yield (
             f"  as STT: {_size(counters['tx_bytes'])} sent, {_size(counters['rx_bytes'])} received; "
-            f"real tunnel: {_size(counters['fallback_bytes'])} sent"
-            + f", with {_count(unsupported, 'frame')} that STT cannot describe"
+            f"real tunnel: {_size(counters['fallback_bytes'])} of large frames sent"
+            + f", and {_count(unsupported, 'frame')} that STT cannot describe"
             * bool(unsupported)
         )
     if len(peers) > _MAX_PEER_LINES:

@@ -139,10 +139,10 @@ class Decoder:
         if frames or refusal is not None:
             del self._progress[identity]
         for frame in frames:
-            yield self._decoded(frame, progress, time_ns)
+            yield self._decoded(frame, segment.frame_length, progress, time_ns)
 
-    def _decoded(self, frame: Frame, progress: _Progress, time_ns: int) -> Decoded:
-        captured = progress.intact - _FRAME_HEADER_LENGTH
+    def _decoded(self, frame: Frame, frame_length: int, progress: _Progress, time_ns: int) -> Decoded:
+        captured = len(frame.data) - (frame_length - progress.intact)
         delivered, refused = [], None
         try:
             # Finishing a truncated frame would put good checksums on bytes that nobody sent.

@@ -5,7 +5,7 @@ from typing import Any
 
 from ovs_stt.decode.decoder import Decoded, Problem
 from ovs_stt.decode.pcap import NANOSECONDS
-from ovs_stt.protocol import FrameFlags
+from ovs_stt.protocol import FrameFlags, Marking, OverlayKind
 
 _VLAN_TYPES = (0x8100, 0x88A8)
 _ETHERTYPES = {0x0806: "ARP", 0x88CC: "LLDP"}
@@ -29,7 +29,11 @@ def frame_as_json(decoded: Decoded) -> dict[str, Any]:
         # A string, because many JSON readers round numbers above 2**53.
         "key": hex(tunnel.key),
         "accelerated": tunnel.marking
-        and {"kind": tunnel.marking.kind.name.lower(), "udp_port": tunnel.marking.udp_port},
+        and {
+            "kind": tunnel.marking.kind.name.lower(),
+            "udp_port": tunnel.marking.udp_port,
+            "vni": _vni(tunnel.marking),
+        },
         "frame_id": frame.frame_id,
         "segments": frame.segments,
         "length": len(frame.data),
@@ -66,8 +70,11 @@ def _frame_text(decoded: Decoded) -> str:
     frame = decoded.frame
     tunnel, header = frame.tunnel, frame.header
     words = [f"{tunnel.src} > {tunnel.dst} key {tunnel.key:#x} id {frame.frame_id}"]
-    if tunnel.marking:
-        words.append(f"{tunnel.marking.kind.name.lower()} for udp {tunnel.marking.udp_port}")
+    if marking := tunnel.marking:
+        if marking.kind is OverlayKind.MESSAGE:
+            return f"{tunnel.src} > {tunnel.dst} accelerator's message, {plural(len(frame.data), 'byte')}"
+        name = f"{marking.kind.name.lower()} vni {_vni(marking)} for udp {marking.udp_port}"
+        words = [f"{tunnel.src} > {tunnel.dst} {name} id {frame.frame_id}"]
     if header.vlan is not None:
         words.append(f"vlan {header.vlan & 0x0FFF}")
     words.append(f"{plural(len(frame.data), 'byte')} in {plural(frame.segments, 'segment')}")
@@ -79,6 +86,11 @@ def _frame_text(decoded: Decoded) -> str:
         words.append("truncated")
     text = f"{', '.join(words)}: {_inner_summary(frame.data[: decoded.captured])}"
     return f"{text} [{decoded.drop}]" if decoded.drop else text
+
+
+def _vni(marking: Marking) -> int | None:
+    """VXLAN and Geneve keep it in the same place."""
+    return int.from_bytes(marking.headers[12:15]) if marking.headers else None
 
 
 def _inner_summary(data: bytes) -> str:

@@ -1,4 +1,4 @@
-"""The second scene: two tenants with the same addresses, on three hosts and the controller."""
+"""The third scene: two tenants with the same addresses, on three hosts and the controller."""
 
 from __future__ import annotations
 

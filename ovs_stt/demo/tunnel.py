@@ -1,4 +1,4 @@
-"""The first scene: one STT port on each of two switches, and what goes through it."""
+"""The second scene: one STT port on each of two switches, and what goes through it."""
 
 from __future__ import annotations
 

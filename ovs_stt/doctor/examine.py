@@ -8,10 +8,11 @@ from pathlib import Path
 
 from ovs_stt.daemon.client import NoAnswerError, NoDaemonError, fetch_report
 from ovs_stt.doctor import underlay, wide_keys
-from ovs_stt.doctor.accelerator import check_accelerator
+from ovs_stt.doctor.accelerator import check_accelerator, with_accelerators_drops
 from ovs_stt.doctor.database import read_database
 from ovs_stt.doctor.drops import add_drops
 from ovs_stt.doctor.finding import Finding, Level, Report, passed
+from ovs_stt.doctor.forecast import forecast
 from ovs_stt.doctor.peers import check_peers, find_peers
 from ovs_stt.doctor.ports import check_ports
 from ovs_stt.doctor.strays import check_strays
@@ -26,11 +27,16 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
     try:
         before = fetch_report(rundir)
     except NoDaemonError:
-        return [_missing_daemon(rundir)]
+        missing = _missing_daemon(rundir)
+        return [missing, *(forecast() if missing.id == "no_daemon" else ())]
     except NoAnswerError as error:
         return [Finding(Level.ERROR, "daemon_fault", f"T{str(error)[1:]}.", "systemctl restart ovs-stt")]
     watch_end = time.monotonic() + watch_seconds
     _require_daemons_namespace(before["pid"])
+    if not before["serves_ports"]:
+        findings = [*_check_daemon(before), *check_accelerator(before, peer)]
+        time.sleep(watch_seconds)
+        return add_drops(findings, *map(with_accelerators_drops, (before, fetch_report(rundir))))
 
     links, database = underlay.read_links(), read_database(rundir)
     own_addresses = underlay.own_addresses(links)
@@ -45,7 +51,7 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
         *check_ports(before, own_addresses),
         *underlay.check_devices(devices, before, links),
         *check_peers(rundir, peers, links),
-        *check_accelerator(before, database, peer),
+        *check_accelerator(before, peer),
     ]
 
     # The counters never go back to zero, so only a rise shows that something is still wrong.
@@ -55,7 +61,7 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
     # Without its flow port, every frame for a bridge is a stray, and a port for each key is no remedy.
     if all(found.id != "stt_port_missing" for found in findings):
         findings += check_strays(before, after, database, peer, unreached)
-    return add_drops(findings, before, after)
+    return add_drops(findings, *map(with_accelerators_drops, (before, after)))
 
 
 def _check_daemon(report: Report) -> list[Finding]:

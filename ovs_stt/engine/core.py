@@ -15,6 +15,7 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
 from ovs_stt.engine import claim
+from ovs_stt.engine.accelerator.hooks import remove_leftovers
 from ovs_stt.engine.key_path import KeyPath
 from ovs_stt.engine.reconciler import Reconciler
 from ovs_stt.engine.removal import remove_everything
@@ -38,7 +39,7 @@ def cleanup() -> list[str]:
     if os.geteuid():
         raise SttError("removing the engine needs root: run it with sudo")
     with explained("remove the engine"), claim.claim_namespace(), contextlib.closing(HostView()) as host:
-        return remove_everything(host)
+        return [*remove_leftovers(), *remove_everything(host)]
 
 
 class Engine:

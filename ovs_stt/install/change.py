@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+from ovs_stt.daemon.setting import SETTING
 from ovs_stt.errors import SttError
 from ovs_stt.install import plan
 from ovs_stt.install.files import Tree, describe_changes, write_tree
 from ovs_stt.install.systemd import Systemd
-from ovs_stt.vport.accelerator import SETTING
 
 
 @dataclass(frozen=True)
@@ -142,23 +142,29 @@ class HostChange(ServiceChange):
                 ) from None
 
     def _steps_to_install(self) -> Iterator[_Step]:
+        has_relay = bool(self._new[plan.SCRIPT])
+        if not has_relay and (self._old[plan.SCRIPT] or self._switch_used_link):
+            raise SttError(
+                f"this host is installed with the relay, and {plan.NO_RELAY} would end its STT ports: "
+                "run `ovs-stt uninstall` first, or leave the option out"
+            )
         yield _Step(self._write_files)
         if self._upgrade and not self._daemon_ran:
             return
         if self._old[plan.UNIT] != self._new[plan.UNIT] or not self._host.daemon_is_current():
             yield _Step(self._restart_daemon, f"{_start_verb(self._daemon_ran)} {plan.DAEMON}")
-        if self._switch_ran and (self._switch_used_link or not self._upgrade):
+        if has_relay and self._switch_ran and (self._switch_used_link or not self._upgrade):
             if not self._switch_used_link:
                 yield _Step(self._host.restart_switch, "restart Open vSwitch on the relay, keeping its flows")
             yield _Step(self._host.wait_for_switch)
-        if self._accelerate is not None:
+        if has_relay and self._accelerate is not None:
             yield from self._steps_to_accelerate(self._accelerate)
 
     def _steps_to_accelerate(self, value: str) -> Iterator[_Step]:
         if not self._host.is_active(plan.DATABASE):
             raise SttError(
                 "--accelerate is a setting in Open vSwitch's database, which is not running; "
-                "run: systemctl start openvswitch-switch"
+                f"run `systemctl start openvswitch-switch`, or add {plan.NO_RELAY} to do without the switch"
             )
         if value != self._host.accelerated_networks():
             action = f"set other_config:{SETTING}={value}" if value else f"remove other_config:{SETTING}"
@@ -169,8 +175,8 @@ class HostChange(ServiceChange):
         # A daemon that was started by hand, and its ports, are not ours to remove.
         if self._old == self._new and not self._daemon_ran and not self._switch_used_link:
             return
-        if self._host.accelerated_networks():
-            yield _Step(self._stop_accelerating, f"remove other_config:{SETTING}, and tell the peers")
+        if self._old[plan.SCRIPT] and self._host.accelerated_networks():
+            yield _Step(self._stop_accelerating, f"remove other_config:{SETTING}")
         yield _Step(self._stop_daemon, f"stop {plan.DAEMON}")
         yield _Step(self._write_files)
         if self._switch_used_link:
@@ -180,8 +186,6 @@ class HostChange(ServiceChange):
     def _stop_accelerating(self) -> None:
         self._setting_to_restore = self._host.accelerated_networks()
         self._host.set_accelerated_networks("")
-        if self._daemon_ran:
-            self._host.wait_for_drain()
 
     def _restart_daemon(self) -> None:
         self._daemon_touched = True

@@ -38,7 +38,7 @@ def add_run_options(parser: argparse.ArgumentParser) -> None:
             dest="run_options",
             default=[],
             nargs=option.nargs,
-            metavar=option.metavar or option.dest.upper(),
+            metavar=option.metavar,
             help=option.help and option.help.replace("%(default)s", str(option.default)),
         )
 

@@ -19,9 +19,10 @@ DAEMON: Final = "ovs-stt.service"
 SWITCH: Final = "ovs-vswitchd.service"
 DATABASE: Final = "ovsdb-server.service"
 CONTROLLER: Final = "ovs-stt-controller.service"
+NO_RELAY: Final = "--no-relay"
 
 RUNDIR: Final = Path("/run/openvswitch")
-# Both are kept by switch-socket.sh.
+# Both are kept by switch-socket.sh. With no relay, the unit itself keeps the second.
 SWITCH_SOCKET: Final = RUNDIR / "stt-switch.sock"
 READY_MARK: Final = RUNDIR / "stt-switch.ready"
 
@@ -69,17 +70,22 @@ def installed_options(root: Path) -> list[str]:
 
 
 def installation(root: Path, options: Sequence[str]) -> Tree:
+    has_relay = NO_RELAY not in options
     unit = _fill(
-        "ovs-stt.service.in",
+        "ovs-stt.service.in" if has_relay else "ovs-stt-accelerator.service.in",
         OPTIONS=json.dumps(list(options)),
         COMMAND=units.command_line([*program(), "run", *options]),
         SCRIPT=str(SCRIPT),
         RUNDIR=str(RUNDIR),
+        READY=str(READY_MARK),
+        SANDBOX=_fill("sandbox.conf"),
     )
     tree: Tree = dict.fromkeys(PATHS)
-    tree[SCRIPT] = File(_fill("switch-socket.sh"), mode=0o755)
     tree[UNIT] = File(unit)
     tree[ENABLED] = Symlink(str(UNIT))
+    if not has_relay:
+        return tree
+    tree[SCRIPT] = File(_fill("switch-socket.sh"), mode=0o755)
     if switch_unit := units.find_unit(root, SWITCH):
         tree[DATABASE_DROP_IN] = File(_KEEP_RUNDIR)
         tree[SWITCH_DROP_IN] = File(_switch_drop_in(switch_unit, units.find_drop_ins(root, SWITCH)))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
 import time
@@ -11,15 +10,14 @@ from typing import Final
 
 import ovs_stt
 from ovs_stt.daemon.client import fetch_report
+from ovs_stt.daemon.setting import SETTING
 from ovs_stt.errors import SttError
 from ovs_stt.install import plan
-from ovs_stt.vport.accelerator import SETTING
 
 # As long as Open vSwitch's own units allow for a start.
 _COMMAND_SECONDS: Final = 300
 # The switch waits up to 8 seconds between attempts to connect.
 _CONNECT_SECONDS: Final = 60
-_DRAIN_SECONDS: Final = 15
 _SELINUX_MODULE: Final = Path(__file__).with_name("ovs-stt.cil")
 # What `systemctl reload openvswitch-switch` (on Fedora, `openvswitch`) runs: it saves the flows, restarts
 # the database and the switch, and puts the flows back. Reloading the switch's unit alone would leave it
@@ -135,18 +133,6 @@ class Systemd:
             _vsctl("set", "open_vswitch", ".", f'other_config:{SETTING}="{value}"')
         else:
             _vsctl("remove", "open_vswitch", ".", "other_config", SETTING)
-
-    def wait_for_drain(self) -> None:
-        """Peers go on sending STT until they hear that this host no longer takes it."""
-        deadline = time.monotonic() + _DRAIN_SECONDS
-        # A daemon that does not answer must not stand in the way of its own removal.
-        with contextlib.suppress(SttError):
-            while time.monotonic() < deadline:
-                # An older daemon reports no accelerator.
-                state = fetch_report(plan.RUNDIR).get("accelerator")
-                if not state or not (state["networks"] or state["draining"]):
-                    return
-                time.sleep(0.2)
 
     def remove_link(self) -> None:
         plan.SWITCH_SOCKET.unlink(missing_ok=True)

@@ -44,7 +44,8 @@ _IFLA_STATS_LINK_64: Final = 1
 # struct if_stats_msg, and the two drop counts in struct rtnl_link_stats64.
 _STATS_HEADER: Final = struct.Struct("=4xII")
 _DROP_COUNTS: Final = struct.Struct("=48xQQ")
-_IFLA_INFO_KIND: Final = 1
+_IFLA_INFO_KIND, _IFLA_INFO_DATA = 1, 2
+_RTM_NEWLINKPROP, _RTM_DELLINKPROP, _IFLA_PROP_LIST, _IFLA_ALT_IFNAME, _NESTED = 108, 109, 52, 53, 0x8000
 # Devices are put in this group to be removed together: one by one, each takes tens of milliseconds.
 _DELETE_GROUP: Final = 0x53545400
 # These keep room for the longest names in a cached request. No device can be called so.
@@ -200,3 +201,34 @@ def index_of(name: str) -> int | None:
         return socket.if_nametoindex(name)
     except OSError:
         return None
+
+
+def kind_data(netlink: Netlink, ifindex: int) -> bytes:
+    """The attributes that are particular to the device's kind."""
+    raw = netlink.request(RTM_GETLINK, _LINK_HEADER.pack(0, ifindex, 0))[0]
+    info = raw.attributes(_LINK_HEADER.size, [_IFLA_LINKINFO])[_IFLA_LINKINFO]
+    return find_attributes(info, [_IFLA_INFO_DATA])[_IFLA_INFO_DATA]
+
+
+def alternative_names(netlink: Netlink) -> list[tuple[int, str]]:
+    """Of all devices, each with its ifindex."""
+    dumped = netlink.dump(RTM_GETLINK, message(ifinfmsg))
+    return [
+        (raw.peek(_LINK_HEADER)[1], name)
+        for raw in dumped
+        if raw.attributes(_LINK_HEADER.size, [_IFLA_PROP_LIST])
+        for name in raw.decode(ifinfmsg).get_attr("IFLA_PROP_LIST").get_attrs("IFLA_ALT_IFNAME")
+    ]
+
+
+def _alternative_name(ifindex: int, name: str) -> bytes:
+    names = attribute(_IFLA_PROP_LIST | _NESTED, attribute(_IFLA_ALT_IFNAME, name.encode() + b"\0"))
+    return _LINK_HEADER.pack(0, ifindex, 0) + names
+
+
+def add_alternative_name(netlink: Netlink, ifindex: int, name: str) -> None:
+    netlink.request(_RTM_NEWLINKPROP, _alternative_name(ifindex, name))
+
+
+def remove_alternative_name(netlink: Netlink, ifindex: int, name: str) -> None:
+    netlink.request(_RTM_DELLINKPROP, _alternative_name(ifindex, name))

@@ -17,6 +17,7 @@ _SIOCETHTOOL: Final = 0x8946
 _GET_DRIVER: Final = 0x03
 _DRIVER_INFO_SIZE: Final = 196
 _GET_STRINGS: Final = 0x1B
+_GET_FEATURES: Final = 0x3A
 _SET_FEATURES: Final = 0x3B
 _FEATURE_NAMES: Final = 4
 _NAME_SIZE: Final = 32
@@ -74,3 +75,14 @@ def set_offloads(netlink: Netlink, device: str, offloads: Offloads) -> None:
 def driver_of(netlink: Netlink, device: str) -> str:
     reply = _ethtool(netlink, device, struct.pack("=I", _GET_DRIVER), _DRIVER_INFO_SIZE)
     return reply[4 : 4 + _NAME_SIZE].rstrip(b"\0").decode()
+
+
+def features(netlink: Netlink, device: str) -> set[str]:
+    """The names of those that are in effect, as `ethtool -k` gives them."""
+    names = _feature_names()
+    request = struct.pack("=II", _GET_FEATURES, words := -(-len(names) // 32))
+    # For every 32 features: the available, the requested, the active and the fixed ones.
+    block = struct.Struct("=8xI4x")
+    reply = _ethtool(netlink, device, request, words * block.size)
+    active = [word for (word,) in block.iter_unpack(reply[len(request) :])]
+    return {name for bit, name in enumerate(names) if active[bit // 32] >> bit % 32 & 1}

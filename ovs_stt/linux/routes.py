@@ -9,7 +9,8 @@ import contextlib
 import errno
 import socket
 import struct
-from ipaddress import ip_address
+from collections.abc import Collection
+from ipaddress import IPv4Network, IPv6Network, ip_address, ip_network
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -121,6 +122,25 @@ def has_route_through(netlink: Netlink, query: RouteQuery, ifindex: int) -> bool
     # IPv6 keeps to the named device only in a query with no source.
     has_source = query.local is not None and query.local.version == 6
     return has_source and has_route_through(netlink, query._replace(local=None), ifindex)
+
+
+def devices_towards(netlink: Netlink, networks: Collection[IPv4Network | IPv6Network]) -> set[int]:
+    """Those of every route, in any table, that leads to some address of the networks."""
+    devices: set[int] = set()
+    for version in {network.version for network in networks}:
+        wanted = [network for network in networks if network.version == version]
+        for raw in netlink.dump(RTM_GETROUTE, _HEADER.pack(_FAMILIES[version], 0, 0, 0, 0)):
+            family, length, _, kind, _ = raw.peek(_HEADER)
+            if family != _FAMILIES[version] or kind != _RTN_UNICAST:
+                continue
+            found = raw.attributes(_HEADER.size, (_DST, _OIF, _MULTIPATH))
+            if not _devices(found) <= devices:
+                destination = ip_network((found.get(_DST, bytes(wanted[0].max_prefixlen // 8)), length))
+                # Every device has such a route.
+                is_link_local = version == 6 and destination.is_link_local
+                if not is_link_local and any(destination.overlaps(each) for each in wanted):
+                    devices |= _devices(found)
+    return devices
 
 
 def marks_of_rule(rule: Raw) -> int:

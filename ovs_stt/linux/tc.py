@@ -70,6 +70,7 @@ class Filter(NamedTuple):
     name: str
     program_id: int | None
     chain: int = 0
+    kind: str = ""
 
     @property
     def priority(self) -> int:
@@ -85,12 +86,13 @@ def filters(netlink: Netlink, ifindex: int, hook: int) -> list[Filter]:
     found = []
     for raw in netlink.dump(RTM_GETTFILTER, message(_Message, index=ifindex, parent=hook)):
         reply = raw.decode(_Message)
-        is_bpf = reply.get_attr("TCA_KIND") == "bpf"
+        kind = reply.get_attr("TCA_KIND")
+        is_bpf = kind == "bpf"
         options = reply.get_attr("TCA_OPTIONS") if is_bpf else None
         name = options and options.get_attr("TCA_BPF_NAME")
         program_id = options.get_attr("TCA_BPF_ID") if options else None
         chain = reply.get_attr("TCA_CHAIN") or 0
-        found.append(Filter(reply["info"], reply["handle"], is_bpf, name or "", program_id, chain))
+        found.append(Filter(reply["info"], reply["handle"], is_bpf, name or "", program_id, chain, kind))
     return found
 
 

@@ -104,11 +104,11 @@ class Template:
     payload_length: int
 
     @classmethod
-    def of(cls, first: Segment, marked: bool) -> Self | None:
+    def of(cls, first: Segment) -> Self | None:
         """None if the frame has to be reassembled whole, which is also where a bad one is refused."""
         inner = first.payload[FRAME_HEADER_LENGTH:]
         try:
-            header = FrameHeader.parse(first.payload, marked=marked)
+            header = FrameHeader.parse(first.payload)
             if FrameFlags.PARTIAL | FrameFlags.TCP not in header.flags or not header.mss:
                 return None
             layout, end = check_offload(header, inner, first.frame_length - FRAME_HEADER_LENGTH)

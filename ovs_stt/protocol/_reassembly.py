@@ -7,6 +7,7 @@ A segment costs a few dictionary operations and one insertion into its own frame
 however many frames and senders there are.
 """
 
+import dataclasses
 from bisect import bisect_right
 from collections import Counter, OrderedDict
 from typing import NamedTuple
@@ -31,10 +32,17 @@ _SEGMENT_OVERHEAD = 256
 
 def whole_frame(first: Segment, data: bytes, tos: int, segments: int, marked: bool) -> Frame:
     header = FrameHeader.parse(data, marked=marked)
+    data = data[FRAME_HEADER_LENGTH:]
+    if header.marking:
+        data = data[len(header.marking.headers) :]
+        # The place of the key holds the tenant's VLAN tag.
+        if tag := header.key >> 32:
+            data = data[:12] + tag.to_bytes(4) + data[12:]
+            header = dataclasses.replace(header, key=0, l4_offset=header.l4_offset + 4)
     return Frame(
         tunnel=tunnel_of(first, header, tos),
         header=header,
-        data=data[FRAME_HEADER_LENGTH:],
+        data=data,
         frame_id=first.frame_id,
         segments=segments,
     )
@@ -80,7 +88,7 @@ class Assembly:
         self.cost += _SEGMENT_OVERHEAD + len(segment.payload)
         if segment.offset == 0:
             self._first = segment
-            self._template = Template.of(segment, self._marked) if self._in_pieces else None
+            self._template = Template.of(segment) if self._in_pieces else None
         if self._first is None:
             return []
         if self._template is not None:

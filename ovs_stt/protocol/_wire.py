@@ -15,7 +15,9 @@ DEFAULT_PORT: Final = 7471
 
 # Version, flags, L4 offset, kind, MSS, VLAN, key, UDP port. Kind and port are 0 in plain STT.
 _FRAME_HEADER = struct.Struct("!BBBBHHQH")
-_MARKED_VERSION = 0x80
+_MARKED_VERSION = 0x81
+_UDP_AND_TUNNEL_LENGTH = 16
+_GENEVE_OPTIONS_AT = 8
 _TAG_PRESENT = 0x1000
 _KNOWN_FLAGS = 0x0F
 
@@ -40,8 +42,6 @@ def require_bits(name: str, value: int, bits: int) -> None:
 class OverlayKind(enum.IntEnum):
     VXLAN = 1
     GENEVE = 2
-    # With OVN's option, whose value is in the key above the VNI.
-    GENEVE_OVN = 3
     # A question or an answer between two accelerators.
     MESSAGE = 4
 
@@ -52,6 +52,8 @@ class Marking:
 
     kind: OverlayKind
     udp_port: int
+    # Its UDP header and the tunnel's own, which stand between the frame header and the frame.
+    headers: bytes = b""
 
     def __post_init__(self) -> None:
         require_bits("udp_port", self.udp_port, 16)
@@ -109,7 +111,8 @@ class FrameHeader:
         vlan = 0 if self.vlan is None else self.vlan | _TAG_PRESENT
         marking = self.marking
         version, kind, port = (_MARKED_VERSION, marking.kind, marking.udp_port) if marking else (0, 0, 0)
-        return _FRAME_HEADER.pack(version, self.flags, self.l4_offset, kind, self.mss, vlan, self.key, port)
+        packed = _FRAME_HEADER.pack(version, self.flags, self.l4_offset, kind, self.mss, vlan, self.key, port)
+        return packed + marking.headers if marking else packed
 
     @classmethod
     def parse(cls, data: bytes, *, marked: bool = False) -> Self:
@@ -126,8 +129,19 @@ class FrameHeader:
             mss=mss,
             # OVS's Linux module forgets the "present" bit on kernels from 5.0, so any bit counts.
             vlan=vlan & ~_TAG_PRESENT if vlan else None,
-            marking=Marking(OverlayKind(kind), udp_port) if version else None,
+            marking=_read_marking(OverlayKind(kind), udp_port, data[FRAME_HEADER_LENGTH:])
+            if version
+            else None,
         )
+
+
+def _read_marking(kind: OverlayKind, udp_port: int, behind: bytes) -> Marking:
+    length = 0 if kind is OverlayKind.MESSAGE else _UDP_AND_TUNNEL_LENGTH
+    if kind is OverlayKind.GENEVE and len(behind) >= length:
+        length += 4 * (behind[_GENEVE_OPTIONS_AT] & 0x3F)
+    if len(behind) < length:
+        raise Drop(DropReason.MALFORMED_FRAME, "too short for the tunnel's headers")
+    return Marking(kind, udp_port, bytes(behind[:length]))
 
 
 def outer_header_length(address: Address) -> int:

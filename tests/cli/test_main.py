@@ -48,7 +48,7 @@ def test_every_command_has_help(command, capsys):
     ("arguments", "complaint"),
     [
         ("run --allow 192.0.2.0/33", "not an address or a network"),
-        ("run --allow 192.0.2.0/24,", "not an address or a network"),
+        ("run --allow ,", "not an address or a network"),
         ("run --allow=", "not an address or a network"),
         ("run --allow 192.0.2.7/24", "write 192.0.2.0/24 for the network, or 192.0.2.7 for the one host"),
         ("run --underlay eth0,,eth1", "not a list of device names"),

@@ -1,4 +1,4 @@
-"""The demo's first scene, as a newcomer runs it."""
+"""The demo's second scene, as a newcomer runs it."""
 
 import io
 import re

@@ -29,7 +29,7 @@ def test_no_daemon(make_lab):
     assert result.returncode == 1
     assert result.stdout.startswith("error:   No daemon is running")
     assert "    fix: systemctl start ovs-stt" in result.stdout
-    only("no_daemon", host)
+    assert list(doctor(host)) == ["gain_none", "no_daemon"]
 
 
 def test_a_daemon_whose_files_were_removed(tunnel):

@@ -195,3 +195,16 @@ def test_a_real_install_needs_root_and_systemd(monkeypatch, capsys, user, messag
     monkeypatch.setattr("ovs_stt.install.command.read_tree", lambda *_: pytest.fail("went ahead"))
     assert main(["install"]) == 1
     assert message in capsys.readouterr().err
+
+
+def test_with_no_relay_the_networks_are_an_option_of_the_unit(root):
+    def options():
+        return settings(root, UNIT, "ExecStart")[0].partition(" run ")[2]
+
+    assert install(root, "--accelerate", "192.0.2.0/24, 2001:db8::/64", "--no-relay") == 0
+    assert options() == "--accelerate=192.0.2.0/24,2001:db8::/64 --no-relay"
+    assert "SYS_ADMIN" not in (root / UNIT).read_text()
+    assert install(root, "--accelerate", "203.0.113.0/24") == 0
+    assert options() == "--accelerate=203.0.113.0/24 --no-relay"
+    assert install(root, "--accelerate", "off") == 0
+    assert options() == "--no-relay"

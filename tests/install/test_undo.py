@@ -53,9 +53,6 @@ class ModelHost:
         self._may_fail()
         self.accelerated = value
 
-    def wait_for_drain(self):
-        assert self.daemon and not self.accelerated
-
     def daemon_is_current(self):
         return self.daemon is not None
 
@@ -151,3 +148,24 @@ def test_uninstall_leaves_the_ports_of_a_daemon_started_by_hand(root):
     host = ModelHost(root)
     change(host, None)
     assert host.ports
+
+
+def test_with_no_relay_nothing_of_the_switch_is_touched(root):
+    host = ModelHost(root)
+    host.accelerated = "192.0.2.0/24"
+    before = snapshot(root)
+    change(host, ["--accelerate=203.0.113.0/24", "--no-relay"])
+    assert host.daemon[0].endswith("run --accelerate=203.0.113.0/24 --no-relay")
+    assert not (root / DROP_IN).exists()
+    change(host, None)
+    assert (host.switch, host.switch_restarts, host.accelerated) == ("db.sock", 0, "192.0.2.0/24")
+    assert snapshot(root) == before
+
+
+def test_no_relay_is_refused_while_the_switch_uses_the_relay(root):
+    host = ModelHost(root)
+    change(host, [])
+    state = host.state()
+    with pytest.raises(SttError, match="ovs-stt uninstall"):
+        change(host, ["--no-relay"])
+    assert host.state() == state

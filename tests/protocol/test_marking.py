@@ -9,18 +9,21 @@ from ovs_stt.protocol import Drop, FrameHeader, Marking, OverlayKind, Reassemble
 
 pytestmark = pytest.mark.unit
 
+# UDP, and Geneve with VNI 7 and one option.
+HEADERS = bytes.fromhex("c000 17c1 0000 0000  02 00 6558 000007 00  0102 80 01 00010002")
 TUNNEL = TunnelInfo(
     src=ip_address("192.0.2.1"),
     dst=ip_address("192.0.2.2"),
-    key=0x00010002000007,
-    marking=Marking(OverlayKind.GENEVE_OVN, 6081),
+    marking=Marking(OverlayKind.GENEVE, 6081, HEADERS),
 )
 
 
-def test_the_marking_lies_outside_the_key():
-    packed = FrameHeader(key=TUNNEL.key, marking=TUNNEL.marking).pack()
-    assert packed == bytes.fromhex("80 00 00 03 0000 0000 0000010002000007 17c1")
+def test_the_tunnels_headers_follow_the_frame_header():
+    packed = FrameHeader(marking=TUNNEL.marking).pack()
+    assert packed == bytes.fromhex("81 00 00 02 0000 0000 0000000000000000 17c1") + HEADERS
     assert FrameHeader.parse(packed, marked=True).marking == TUNNEL.marking
+    with pytest.raises(Drop, match="too short"):
+        FrameHeader.parse(packed[:-1], marked=True)
 
 
 @pytest.mark.parametrize("size", [60, 4000])
@@ -34,7 +37,7 @@ def test_only_a_receiver_that_asks_for_them_gets_marked_frames(size, marked):
     assert reassembler.drops["bad_version"] == (not marked)
 
 
-@pytest.mark.parametrize(("version", "kind"), [(0x80, 0), (0x80, 5), (0x81, 1), (1, 1)])
+@pytest.mark.parametrize(("version", "kind"), [(0x81, 0), (0x81, 3), (0x81, 5), (0x80, 1), (1, 1)])
 def test_an_unknown_version_or_kind_is_dropped(version, kind):
     with pytest.raises(Drop, match="version"):
         FrameHeader.parse(bytes([version, 0, 0, kind]) + bytes(14), marked=True)

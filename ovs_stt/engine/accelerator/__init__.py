@@ -1,1 +1,1 @@
-"""Carries the frames of the host's own Geneve and VXLAN devices over STT, to peers that agree."""
+"""Carries the large TCP frames of the host's VXLAN and Geneve devices as STT. See docs/accelerator.md."""

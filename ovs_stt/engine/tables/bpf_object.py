@@ -36,7 +36,7 @@ def explained(action: str) -> Iterator[None]:
     except PermissionError as error:
         raise SttError(
             f"cannot {action} ({error.strerror}): run as root outside any user namespace, with "
-            "CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF, CAP_PERFMON and CAP_SYS_ADMIN"
+            "CAP_NET_ADMIN, CAP_NET_RAW, CAP_BPF, CAP_PERFMON and, for STT ports, CAP_SYS_ADMIN"
         ) from None
     except OSError as error:
         raise SttError(f"cannot {action}: {error}; `dmesg` may say why") from None

@@ -18,13 +18,17 @@ from ovs_stt.linux import links
 from ovs_stt.linux.view import HostView
 
 
-def _sum_over_cpus(fields: struct.Struct, values: bytes) -> list[int]:
+def sum_over_cpus(fields: struct.Struct, values: bytes) -> list[int]:
     return [sum(column) for column in zip(*fields.iter_unpack(values), strict=True)]
 
 
 def totals(datapath: BpfObject) -> tuple[dict[str, int], dict[str, int]]:
+    return parse_totals(datapath.single("stt_totals") + datapath.single("stt_slow_totals"))
+
+
+def parse_totals(values: bytes) -> tuple[dict[str, int], dict[str, int]]:
     """The counters, and the drops by reason."""
-    sums = _sum_over_cpus(layout.TOTALS, datapath.single("stt_totals") + datapath.single("stt_slow_totals"))
+    sums = sum_over_cpus(layout.TOTALS, values)
     drops = {reason: sums[layout.COUNTER_SLOTS + code] for reason, code in DROP_CODES.items()}
     return dict(zip(COUNTERS, sums, strict=False)), drops
 
@@ -95,7 +99,7 @@ class DeviceDrops:
 
     def _by_programs(self, port: Port) -> PortCounters:
         values = self._port_stats.get(layout.INDEX.pack(port.slot)) or b""
-        return PortCounters(*_sum_over_cpus(layout.PORT_COUNTERS, values))
+        return PortCounters(*sum_over_cpus(layout.PORT_COUNTERS, values))
 
 
 class PeerCounters:

@@ -9,6 +9,7 @@ from ovs_stt.engine.bpf import build
 from ovs_stt.linux.libbpf import Programs, library
 from tools.guest.root import RELEASES
 
+OBJECTS = ("engine.o", "accelerator.o")
 VERIFIER_LIMIT = 1_000_000
 # struct bpf_prog_info, up to verified_insns.
 PROGRAM_INFO = struct.Struct("=216xI4x")
@@ -30,10 +31,12 @@ def assert_within_half(path):
     assert 1000 < max(counts.values()) < VERIFIER_LIMIT / 2
 
 
-def test_on_this_kernel():
-    assert_within_half(build.SOURCES / "engine.o")
+@pytest.mark.parametrize("name", OBJECTS)
+def test_on_this_kernel(name):
+    assert_within_half(build.SOURCES / name)
 
 
 @pytest.mark.guest(*RELEASES)
-def test_on_the_kernel_of_each_release():
-    assert_within_half(build.SOURCES / "engine.o")
+@pytest.mark.parametrize("name", OBJECTS)
+def test_on_the_kernel_of_each_release(name):
+    assert_within_half(build.SOURCES / name)

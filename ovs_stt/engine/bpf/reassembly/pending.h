@@ -33,7 +33,8 @@ struct frame_name {
 	__be32 frame_id;
 	__be16 source_port;
 	__be16 dst_port;
-	__u64 length;
+	__u32 length;
+	__u32 ifindex;
 };
 
 struct pending {
@@ -97,6 +98,8 @@ INLINE void name_frame(const struct scratch *scratch, struct frame_name *name)
 	name->source_port = scratch->segment.source_port;
 	name->dst_port = scratch->tunnel.ends.dst_port;
 	name->length = scratch->segment.frame_length;
+	/* A tunnel's packet meets the firewall on its segment's device, so its headers must have come there too. */
+	name->ifindex = MAX_TUNNEL_HEADERS ? scratch->segment.ifindex : 0;
 }
 
 INLINE bool try_lock(struct bucket *bucket)

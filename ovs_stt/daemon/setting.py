@@ -1,18 +1,20 @@
-"""Reads the value of `other_config:stt-accelerate`."""
+"""Reads a list of networks, from an option or from `other_config:stt-accelerate`."""
 
 from __future__ import annotations
 
 import re
 from ipaddress import IPv4Network, IPv6Network, ip_interface
-from typing import Final
+from typing import Final, TypeAlias
 
 from ovs_stt.errors import SttError
 
 SETTING: Final = "stt-accelerate"
 MAX_NETWORKS: Final = 4096
 
+Network: TypeAlias = IPv4Network | IPv6Network
 
-def parse_networks(text: str) -> list[IPv4Network | IPv6Network]:
+
+def parse_networks(text: str) -> list[Network]:
     """Commas or spaces part the networks. An empty value has none."""
     networks = []
     for item in re.findall(r"[^\s,]+", text):

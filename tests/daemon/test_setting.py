@@ -2,8 +2,8 @@ from ipaddress import ip_network
 
 import pytest
 
+from ovs_stt.daemon.setting import parse_networks
 from ovs_stt.errors import SttError
-from ovs_stt.vport.accelerator import parse_networks
 
 pytestmark = pytest.mark.unit
 

@@ -1,0 +1,207 @@
+"""What moves to STT, and that it arrives unchanged."""
+
+import os
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from ovs_stt.lab.profiles import PROFILES
+from tests.support import (
+    Capture,
+    exchange_all,
+    exchange_messages,
+    exchange_tcp,
+    exchange_udp,
+    ping,
+    send_udp_trains,
+    stack_counters,
+    wait_until,
+)
+from tests.support.overlay import (
+    SIZE,
+    BulkFlow,
+    accelerator,
+    add_tunnel,
+    count,
+    drops,
+    exchange_as_stt,
+    exchange_until,
+    states,
+)
+
+PEER = "10.0.0.2"
+STT_FRAMES = "tcp dst port 7471 and tcp[6:2] = 0 and tcp[20] = 0x81 and tcp[23] != 4"
+
+
+@contextmanager
+def another_tunnel(lab, settings, ipv6=False):
+    add_tunnel(lab, settings, ipv6, "tun1", 1)
+    try:
+        yield
+    finally:
+        lab.each(lambda host: host.ip("link delete tun1"))
+
+
+@pytest.fixture(autouse=True)
+def nothing_is_damaged(shared_lab):
+    yield
+    shared_lab.set_profile("wire")
+    for host in shared_lab.hosts:
+        counters = stack_counters(host)
+        assert [counters[name] for name in ("TcpInCsumErrors", "UdpInCsumErrors", "Udp6InCsumErrors")] == [
+            0
+        ] * 3
+        assert drops(host) == {}
+
+
+@pytest.mark.parametrize("ipv6", [False, True], ids=["over-ipv4", "over-ipv6"])
+@pytest.mark.parametrize("profile", sorted(PROFILES.keys() - {"modern"}))
+def test_bulk_tcp_moves_on_a_device_that_comes_later(shared_lab, profile, ipv6):
+    a, b = shared_lab.hosts
+    shared_lab.set_profile(profile)
+    with another_tunnel(shared_lab, "vxlan id 7 dstport 8472", ipv6):
+        for address in "10.1.0.2", "fd00:1::2":
+            exchange_as_stt(a, b, address)
+        exchange_all(a, ["10.1.0.1", "fd00:1::1"], b, ["10.1.0.2", "fd00:1::2"])
+
+
+@pytest.mark.parametrize("settings", ["gbp", "noudpcsum", "udpcsum tos 0x20 ttl 9 df set"])
+def test_a_tunnel_with_any_settings(shared_lab, settings):
+    a, b = shared_lab.hosts
+    with another_tunnel(shared_lab, f"vxlan id 7 dstport 4790 {settings}"):
+        exchange_as_stt(a, b, "10.1.0.2")
+
+
+def test_only_bulk_tcp_moves(shared_lab):
+    a, b = shared_lab.hosts
+    exchange_as_stt(a, b, PEER)
+    with Capture(a, "eth0", STT_FRAMES) as stt:
+        ping(a, PEER, 8000)
+        exchange_udp(a, b, PEER)
+        send_udp_trains(a, b, PEER, 1300)
+        exchange_messages(a, b, PEER, (1, 1300, 4000))
+    assert stt.frames() == []
+
+
+@pytest.mark.parametrize("profile", ["tso", "tx-off"])
+def test_a_flow_of_large_and_small_frames_stays_on_stt(shared_lab, profile):
+    a, b = shared_lab.hosts
+    shared_lab.set_profile(profile)
+    exchange_as_stt(a, b, PEER)
+    # Around the longest frame that is one segment, and the longest that is one packet.
+    sizes = [
+        size
+        for small in (1, 2, 39, 41, 700, *range(1230, 1360, 9), 1348, 1349, 2700)
+        for size in (20_000, small)
+    ]
+    with b.socket() as listener, a.socket() as near:
+        listener.bind((PEER, 0))
+        listener.listen()
+        near.connect(listener.getsockname())
+        near.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+        with listener.accept()[0] as far:
+
+            def send(size):
+                message = os.urandom(size)
+                near.sendall(message)
+                assert far.recv(size, socket.MSG_WAITALL) == message
+
+            def has_moved():
+                before = count(a, "tx_bytes")
+                send(60_000)
+                return count(a, "tx_bytes") - before > 60_000
+
+            wait_until(has_moved)
+            # The middle sees the wire. The host's own capture would see the rebuilt packets too.
+            with Capture(
+                shared_lab.middle, shared_lab.middle.port(a), "udp and udp[28:2] = 0x800", "in"
+            ) as udp:
+                for size in sizes:
+                    send(size)
+    assert udp.frames() == []
+
+
+def test_new_flows_are_fast_from_their_first_large_frame(shared_lab):
+    a, b = shared_lab.hosts
+    exchange_as_stt(a, b, PEER)
+    before = count(a, "fallback_packets")
+    for _ in range(8):
+        exchange_tcp(a, b, PEER, 100_000)
+    assert count(a, "fallback_packets") == before
+
+
+def test_flows_spread_over_source_ports(shared_lab):
+    a, b = shared_lab.hosts
+    with Capture(a, "eth0", STT_FRAMES, "out") as stt:
+
+        def has_spread():
+            exchange_tcp(a, b, PEER, 100_000)
+            return len({frame[34:36] for frame in stt.frames()}) >= 8
+
+        wait_until(has_spread)
+
+
+def test_the_tunnels_device_counts_each_byte_once(shared_lab):
+    a, b = shared_lab.hosts
+    exchange_as_stt(a, b, PEER)
+
+    def counters():
+        sent, received = (host.ip_json("link show dev tun0")[0]["stats64"] for host in (a, b))
+        return sent["tx"]["bytes"], received["rx"]["bytes"], sent["tx"]["errors"] + sent["tx"]["dropped"]
+
+    before, as_stt = counters(), count(a, "tx_bytes")
+    with BulkFlow(a, b, PEER) as flow:
+        pass
+    sent, received, errors = (after - old for after, old in zip(counters(), before, strict=True))
+    payload = flow.chunks * 60_000
+    assert count(a, "tx_bytes") - as_stt > payload / 2
+    assert (payload < sent < 1.1 * payload, payload < received < 1.1 * payload, errors) == (True, True, 0)
+
+
+def test_nothing_moves_where_the_nic_offloads_the_tunnel(shared_lab):
+    a, b = shared_lab.hosts
+    shared_lab.set_profile("modern")
+    wait_until(lambda: accelerator(a)["left_alone"])
+    before = count(a, "tx_bytes")
+    exchange_tcp(a, b, PEER, SIZE)
+    assert (count(a, "tx_bytes"), states(a)) == (before, {"offloaded"})
+    assert "eth0: left alone, since the NIC offloads the tunnel itself" in a.stt("show").stdout
+
+
+def test_segments_that_are_lost_or_overtake_each_other(make_lab, lab):
+    a, b = lab.hosts
+    exchange_as_stt(a, b, PEER)
+    lab.middle.spray(a, b, "noqueue", "tbf rate 200mbit burst 3000 latency 50ms", "noqueue")
+    lab.middle.set_loss(0.01)
+    exchange_as_stt(a, b, PEER)
+    assert stack_counters(b)["TcpInCsumErrors"] == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "offloads", "reason"),
+    [
+        ("vxlan id 7 dstport 4790 remcsumtx remcsumrx", {}, "remote_checksum"),
+        ("vxlan id 7 dstport 4790", {"tx": False}, "no_tso"),
+        ("vxlan id 7 dstport 4790", {"gro": False}, "no_gro"),
+    ],
+)
+def test_a_device_that_cannot_be_served_keeps_the_real_tunnel(shared_lab, settings, offloads, reason):
+    a, b = shared_lab.hosts
+    with another_tunnel(shared_lab, settings):
+        for host in shared_lab.hosts if offloads else ():
+            host.set_offloads("tun1", offloads)
+        for host in a, b:
+            assert [(each["device"], each["reason"]) for each in accelerator(host)["left_alone"]] == [
+                ("tun1", reason)
+            ]
+        before = count(a, "tx_bytes")
+        exchange_tcp(a, b, "10.1.0.2", SIZE)
+        assert (count(a, "tx_bytes"), accelerator(a)["devices"]) == (before, ["tun0"])
+
+
+def test_a_peer_whose_device_cannot_be_served_gets_the_real_tunnel(lab):
+    a, b = lab.hosts
+    exchange_as_stt(a, b, PEER)
+    b.set_offloads("tun0", {"gro": False})
+    exchange_until("peer_no_device", a, b, PEER)

@@ -1,0 +1,164 @@
+"""Two hosts with a kernel tunnel between them, and what tells whether it is accelerated."""
+
+import os
+import socket
+import threading
+from contextlib import contextmanager
+
+from ovs_stt.linux import libbpf
+from tests.support.hosts import report
+from tests.support.patience import IN_GUEST, PATIENCE, wait_until
+from tests.support.traffic import exchange_tcp, stack_counters
+
+UNDERLAY = "192.0.2.0/24,2001:db8::/64"
+DEVICE = "tun0"
+SIZE = 400_001 if IN_GUEST else 2_000_001
+
+
+def add_tunnel(lab, settings="vxlan id 42 dstport 4789", ipv6=False, device=DEVICE, network=0):
+    """Gives each of the first two hosts a device, with 10.NETWORK.0.x and fd00:NETWORK::x."""
+    a, b = lab.hosts[:2]
+    for host, peer in (a, b), (b, a):
+        remote = peer.address6 if ipv6 else peer.address
+        host.ip(
+            f"link add {device} mtu {1200 if 'options' in settings else 1400} type {settings} remote {remote}"
+        )
+        host.add_addresses(device, f"10.{network}.0.{host.number}/24", f"fd00:{network}::{host.number}/64")
+
+
+def accelerate(host, *options, networks=UNDERLAY):
+    host.daemon.start("--accelerate", networks, "--no-relay", *options)
+
+
+def accelerator(host):
+    return report(host)["accelerator"]
+
+
+def count(host, counter):
+    return sum(peer["counters"][counter] for peer in (accelerator(host) or {}).get("peers", ()))
+
+
+def states(host):
+    """The reason of each peer that has one, and the state of the others."""
+    return {peer["reason"] or peer["state"] for peer in accelerator(host)["peers"]}
+
+
+def drops(host):
+    return {reason: number for reason, number in accelerator(host)["drops"].items() if number}
+
+
+def exchange_as_stt(near, far, address, hosts=None, size=SIZE):
+    """Exchanges bytes until a new connection carries most of them as STT, both ways."""
+    hosts = hosts or [getattr(end, "host", end) for end in (near, far)]
+
+    def is_stt():
+        before = [count(host, "tx_bytes") for host in hosts]
+        exchange_tcp(near, far, address, size)
+        return all(count(host, "tx_bytes") - old > size / 2 for host, old in zip(hosts, before, strict=True))
+
+    wait_until(is_stt, "bulk TCP to go as STT")
+
+
+def exchange_until(state, near, far, address):
+    """Exchanges bytes until `near` reports this state or reason for its peer."""
+
+    def has_state():
+        exchange_tcp(near, far, address, SIZE)
+        return states(near) == {state}
+
+    try:
+        wait_until(has_state)
+    except Exception as error:
+        raise AssertionError(f"{near.name} has {states(near)}, not {state}") from error
+
+
+@contextmanager
+def nft(namespace, family, body):
+    namespace.run("nft", "-f", "-", input=f"table {family} test {{\n{body}\n}}\n")
+    try:
+        yield
+    finally:
+        namespace.run("nft", "delete", "table", family, "test")
+
+
+def dropped_between(lab, *matches):
+    """The network between the hosts drops what matches."""
+    devices = ", ".join(f'"{lab.middle.port(host)}"' for host in lab.hosts)
+    rules = "".join(f"{match} drop; " for match in matches)
+    return nft(
+        lab.middle,
+        "netdev",
+        f"chain in {{ type filter hook ingress devices = {{ {devices} }} priority 0; {rules} }}",
+    )
+
+
+def programs_on(host, device):
+    """How many are attached, by tcx or as filters."""
+    ifindex = host.ip_json(f"link show dev {device}")[0]["ifindex"]
+    with host.entered():
+        chains = [
+            libbpf.tcx_programs(ifindex, side) or () for side in (libbpf.TCX_INGRESS, libbpf.TCX_EGRESS)
+        ]
+    listings = (
+        host.run("tc", "filter", "show", "dev", device, side).stdout for side in ("ingress", "egress")
+    )
+    return sum(map(len, chains)) + sum(listing.count("direct-action") for listing in listings)
+
+
+class BulkFlow:
+    """Large writes over one connection while the block lasts, each read back before the next.
+
+    So no queue overflows, and a segment that is sent twice was lost or overtaken.
+    """
+
+    _CHUNK = os.urandom(60_000)
+
+    def __init__(self, client, server, address):
+        self._client = client
+        with server.socket() as listener:
+            listener.bind((address, 0))
+            listener.listen()
+            self._near = client.socket()
+            self._near.connect(listener.getsockname())
+            self._far = listener.accept()[0]
+        self._far.settimeout(PATIENCE)
+        self._near.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20)
+        self.chunks = 0
+        self._failure = None
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run)
+
+    def __enter__(self):
+        self._before = stack_counters(self._client)
+        self._thread.start()
+        self.await_progress()
+        return self
+
+    def __exit__(self, failure, *_):
+        with self._near, self._far:
+            try:
+                if not failure:
+                    self.await_progress()
+            finally:
+                self._stopping.set()
+                self._thread.join()
+        rise = {name: value - self._before[name] for name, value in stack_counters(self._client).items()}
+        # The receiver reports a segment that it had already, which a busy machine or a reordering causes.
+        self.lost = rise["TcpRetransSegs"] - rise["TcpExtTCPDSACKRecvSegs"]
+
+    def await_progress(self):
+        before = self.chunks
+        wait_until(lambda: self._failure or self.chunks >= before + 10, "the flow to go on")
+        assert not self._failure
+
+    def _run(self):
+        try:
+            while not self._stopping.wait(0.005):
+                self._near.sendall(self._CHUNK)
+                received = b""
+                while len(received) < len(self._CHUNK):
+                    received += self._far.recv(len(self._CHUNK))
+                assert received == self._CHUNK
+                self.chunks += 1
+        except (OSError, AssertionError) as failure:
+            self._failure = failure
