@@ -28,10 +28,8 @@ move_switch() {
 
 fall_back() {
     [ "$(readlink "$link")" != db.sock ] || return 0
-    echo "ovs-stt is not running: ovs-vswitchd uses db.sock, and STT ports fail until it starts" >&2
+    echo "ovs-stt is not running: an ovs-vswitchd that connects now gets db.sock, and no STT ports" >&2
     ln -sfT db.sock "$link"
-    # The keeper holds the switch's old connection until its own, to the database, ends.
-    [ ! -S "$rundir/stt-keeper.sock" ] || move_switch
 }
 
 use_relay() {
@@ -53,10 +51,11 @@ daemon-ready)
     use_relay
     ;;
 daemon-ended)
-    # A daemon that did run has left its ports forwarding. Falling back would make the switch drop them.
     # The result is "success" too when a start was merely called off.
     if [ -L "$ready" ]; then
         rm "$ready"
+        # The daemon or its keeper makes this link, unless both were killed.
+        ln -sfT db.sock "$rundir/stt.sock"
     elif [ "${SERVICE_RESULT-}" != success ]; then
         fall_back
         flock --unlock 9

@@ -6,14 +6,14 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Final, Self
 
 from ovs_stt.errors import SttError
 from ovs_stt.linux.sockets import credentials
 from ovs_stt.ovs.jsonrpc import Framer, Json, ProtocolError
-from ovs_stt.ovs.rundir import connect
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, connect
 
 TIMEOUT: Final = 10.0
 
@@ -68,28 +68,34 @@ def request(path: Path, method: str, *params: Json) -> Json:
 
 def connect_to_switch(rundir: Path, pid: int = 0, timeout: float = TIMEOUT) -> Client:
     """A client of ovs-vswitchd's control socket. Without a `pid`, that of the switch with bridges."""
-    for path in _control_sockets(rundir, pid):
-        # A switch that was killed leaves its socket behind.
+    return _connect_to_program("ovs-vswitchd", rundir, pid or _listener_pid(rundir.glob("*.mgmt")), timeout)
+
+
+def connect_to_database_server(rundir: Path) -> Client:
+    """A client of ovsdb-server's control socket."""
+    return _connect_to_program("ovsdb-server", rundir, _listener_pid([rundir / DATABASE_SOCKET]), TIMEOUT)
+
+
+def _connect_to_program(name: str, rundir: Path, pid: int, timeout: float) -> Client:
+    for path in _control_sockets(name, rundir, pid):
+        # A program that was killed leaves its socket behind.
         with contextlib.suppress(OSError):
             return Client(path, timeout)
-    raise SttError(
-        f"cannot reach ovs-vswitchd's control socket in {rundir}; run both with the same OVS_RUNDIR"
-    )
+    raise SttError(f"cannot reach {name}'s control socket in {rundir}; run both with the same OVS_RUNDIR")
 
 
-def _switch_pid(rundir: Path) -> int:
-    """Of the process behind the bridges' OpenFlow sockets; 0 if there is none."""
-    for path in rundir.glob("*.mgmt"):
-        with contextlib.suppress(OSError), connect(path) as bridge:
-            return credentials(bridge)[0]
+def _listener_pid(paths: Iterable[Path]) -> int:
+    """Of the process behind the first of these sockets that has one; 0 if none has."""
+    for path in paths:
+        with contextlib.suppress(OSError), connect(path) as connection:
+            return credentials(connection)[0]
     return 0
 
 
-def _control_sockets(rundir: Path, pid: int) -> Iterator[Path]:
-    pid = pid or _switch_pid(rundir)
-    yield rundir / f"ovs-vswitchd.{pid}.ctl"
+def _control_sockets(name: str, rundir: Path, pid: int) -> Iterator[Path]:
+    yield rundir / f"{name}.{pid}.ctl"
     with contextlib.suppress(OSError):
         if match := re.search(rb"\0--unixctl[=\0]([^\0]+)", Path(f"/proc/{pid}/cmdline").read_bytes()):
             yield rundir / os.fsdecode(match[1])
-    # A switch in a container has another number there.
-    yield from rundir.glob("ovs-vswitchd*.ctl")
+    # A program in a container has another number there.
+    yield from rundir.glob(f"{name}*.ctl")

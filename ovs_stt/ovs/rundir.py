@@ -73,6 +73,11 @@ def connect(path: Path, timeout: float = 0.0) -> socket.socket:
     return sock
 
 
+def relay_is_served(rundir: Path) -> bool:
+    """False too while the relay's socket is only a link to the database's."""
+    return not (rundir / RELAY_SOCKET).is_symlink() and is_listening(rundir / RELAY_SOCKET)
+
+
 def is_listening(path: Path) -> bool:
     try:
         connect(path).close()

@@ -6,7 +6,6 @@ import logging
 from dataclasses import dataclass
 from typing import Final
 
-from ovs_stt.engine.spec import PortSpec
 from ovs_stt.errors import SttError
 from ovs_stt.ovs.jsonrpc import Json
 from ovs_stt.ovs.values import mapping, members, uuids
@@ -106,12 +105,12 @@ class Configuration:
         else:
             self.interfaces[uuid] = _interface(row)
 
-    def _wanted_port(self, spec: PortSpec, bridge: str, userspace: bool) -> WantedPort:
+    def _wanted_port(self, parsed: ParsedOptions, bridge: str, userspace: bool) -> WantedPort:
         """An unchanged port stays the same object, so that thousands are quick to compare."""
-        last = self._last_wanted.get(spec.name)
-        if last and last.spec is spec and last.bridge == bridge and last.userspace == userspace:
+        last = self._last_wanted.get(parsed.spec.name)
+        if last and last.spec is parsed.spec and last.bridge == bridge and last.userspace == userspace:
             return last
-        return WantedPort(spec, bridge, userspace)
+        return WantedPort(parsed.spec, bridge, userspace, parsed.options)
 
     def _rows(self, bridge: _Bridge) -> list[Interface]:
         return [self.interfaces[row] for port in bridge.ports for row in self._ports[port]]
@@ -121,7 +120,7 @@ class Configuration:
         for uuid, bridge in self._bridges.items():
             for row in self._rows(bridge):
                 if row.parsed:
-                    ports[row.name] = self._wanted_port(row.parsed.spec, uuid, bridge.userspace)
+                    ports[row.name] = self._wanted_port(row.parsed, uuid, bridge.userspace)
                 elif row.type in _NATIVE_TUNNELS:
                     tunnels[row.name] = NativeTunnel(row.type, bridge.userspace)
         self._last_wanted = ports

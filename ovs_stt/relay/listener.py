@@ -13,7 +13,8 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.ovs.rundir import DATABASE_SOCKET, RELAY_SOCKET, is_listening, listen
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, RELAY_SOCKET, listen, relay_is_served
+from ovs_stt.relay.keeper_process import lead_to_database
 
 # From linux/inotify.h, for which the standard library has nothing.
 _IN_ATTRIB, _IN_MOVED_TO, _IN_CREATE = 0x04, 0x80, 0x100
@@ -56,7 +57,8 @@ class Listener:
     def __init__(self, rundir: Path) -> None:
         self._path = rundir / RELAY_SOCKET
         self._database = rundir / DATABASE_SOCKET
-        if is_listening(self._path):
+        self.replaced_link = self._path.is_symlink()
+        if relay_is_served(rundir):
             raise SttError(f"another relay is serving {self._path}; stop that `ovs-stt run` first")
         try:
             with contextlib.ExitStack() as undo:
@@ -110,8 +112,12 @@ class Listener:
         changed, self._changed = self._copy_permissions() or self._changed, False
         return not changed or uid in (0, os.geteuid(), self._path.stat().st_uid)
 
-    def close(self) -> None:
-        self._path.unlink(missing_ok=True)
+    def close(self, leave_link: bool) -> None:
+        """Through the link, a switch that connects while no relay runs reaches the database itself."""
+        if leave_link:
+            lead_to_database(str(self._path), str(self._database))
+        else:
+            self._path.unlink(missing_ok=True)
         self.socket.close()
         if self._events is not None:
             asyncio.get_running_loop().remove_reader(self._events)

@@ -37,6 +37,7 @@ class ParsedOptions:
     # Attached to a device of the port's own name; the caller may choose otherwise.
     spec: PortSpec
     warnings: tuple[str, ...]
+    options: Mapping[str, str]
 
 
 def parse_options(name: str, options: Mapping[str, str]) -> ParsedOptions:
@@ -64,7 +65,7 @@ def parse_options(name: str, options: Mapping[str, str]) -> ParsedOptions:
         )
     except SttError as error:
         raise SttError(f"{name}: {error}") from None
-    return ParsedOptions(spec, tuple(warnings))
+    return ParsedOptions(spec, tuple(warnings), options)
 
 
 def _quote(text: str) -> str:

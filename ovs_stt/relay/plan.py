@@ -17,6 +17,8 @@ class WantedPort:
     # The Bridge row's UUID. When a port moves, the switch makes its backing port anew.
     bridge: str
     userspace: bool
+    # As the row has them.
+    options: Mapping[str, str] = field(default_factory=dict)
 
     @functools.cached_property
     def needs_backing_port(self) -> bool:

@@ -11,9 +11,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple, cast
 
+from ovs_stt.errors import SttError
 from ovs_stt.linux.sockets import credentials
+from ovs_stt.ovs.client import connect_to_database_server, connect_to_switch
 from ovs_stt.ovs.jsonrpc import MAX_MESSAGE_BYTES, Framer, ProtocolError
-from ovs_stt.ovs.rundir import DATABASE_SOCKET, connect
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, connect, is_listening
+from ovs_stt.relay import saved_plan
 from ovs_stt.relay.keeper import Keeper, take_over
 from ovs_stt.relay.listener import Listener, accept
 from ovs_stt.relay.plan import Answer, Request
@@ -27,6 +30,7 @@ FAILURE_WINDOW: Final = 120.0
 
 _RECONNECT_INTERVAL: Final = 0.25
 _HANDOVER_TIMEOUT: Final = 2.0
+_POLL_INTERVAL: Final = 0.005
 _log = logging.getLogger(__name__)
 
 
@@ -95,7 +99,8 @@ class _Connection:
         self._relay = relay
         self._sockets = [sock]
         self._timer: asyncio.TimerHandle | None = None
-        self._closed = False
+        self.closed = asyncio.Event()
+        self.lost_database = False
         # If set, there is no session, and this is why.
         self.bypass_cause = None if resumed else relay.repeated_failure(self.pid)
         self.session = None if self.bypass_cause else Session(self, self.pid, relay.answer, resumed)
@@ -111,7 +116,7 @@ class _Connection:
                     self._sockets.append(connect(self._relay.rundir / DATABASE_SOCKET))
                 except OSError:
                     await asyncio.sleep(_RECONNECT_INTERVAL)
-            if not self._relay.listener.admits(self._uid):
+            if self._relay.listener and not self._relay.listener.admits(self._uid):
                 raise ProtocolError(f"user {self._uid} came in before the database's permissions changed")
             await loop.create_unix_connection(lambda: self.database, sock=self._sockets[1])
 
@@ -138,9 +143,9 @@ class _Connection:
                 return end.other.write(data)
             for message in end.framer.feed(data):
                 (self.session.from_client if end is self.client else self.session.from_database)(message)
-            if self.session.has_lock and not self.keeper:
+            if self.session.has_lock and not self.keeper and self._relay.listener:
                 _log.info("ovs-vswitchd (pid %d) is connected through the relay", self.pid)
-                self.keeper = Keeper(self._relay.rundir, *self._sockets)
+                self.keeper = self._relay.start_keeper(self._sockets)
             elif self.keeper and not self.session.has_lock:
                 _log.info("ovs-vswitchd (pid %d) has lost the database's lock to another", self.pid)
                 self.keeper.stop()
@@ -159,7 +164,13 @@ class _Connection:
             self.close(failure=repr(error))
 
     def on_hangup(self, end: _End) -> None:
-        if not self._closed:
+        if self.closed.is_set():
+            return
+        self.lost_database = end is self.database
+        if self.lost_database and not self._relay.listener and not self.client.between_messages:
+            # The switch's connection will be used again, so it must not end in half a message.
+            asyncio.get_running_loop().call_later(_POLL_INTERVAL, self.on_hangup, end)
+        else:
             who = f"pid {self.pid}" if end is self.client else f"the database, for pid {self.pid},"
             level = logging.INFO if self.keeper or self.bypass_cause else logging.DEBUG
             _log.log(level, "%s has closed its connection with the relay", who)
@@ -169,9 +180,9 @@ class _Connection:
             self.close(failure="ovs-vswitchd closed the connection" if blamed else None)
 
     def close(self, failure: str | None = None, leave_keeper: bool = False) -> None:
-        if self._closed:
+        if self.closed.is_set():
             return
-        self._closed = True
+        self.closed.set()
         self._opening.cancel()
         self.set_timer(None)
         if self.keeper:
@@ -186,41 +197,83 @@ class _Connection:
         self._relay.on_closed(self, failure if was_switch else None)
 
 
+def _make_switch_reconnect(rundir: Path) -> None:
+    """A switch may have followed the link to the database, and has no command to connect again."""
+    try:
+        connect_to_switch(rundir).close()
+    except SttError:
+        return
+    try:
+        with connect_to_database_server(rundir) as server:
+            server.call("ovsdb-server/reconnect")
+    except (SttError, OSError) as error:
+        if is_listening(rundir / DATABASE_SOCKET):
+            _log.warning("cannot move ovs-vswitchd back to the relay (%s); restart it", error)
+
+
 class Relay:
     """Lives on an event loop. Other threads may call `errors` and `faults`."""
 
-    listener: Listener
-
-    def __init__(self, rundir: Path, answer: Answer, submit: Callable[[Request | None], None]) -> None:
+    def __init__(
+        self,
+        rundir: Path,
+        answer: Answer,
+        submit: Callable[[Request | None], None],
+        listening_sockets: Callable[[], list[socket.socket]] = list,
+    ) -> None:
+        """`listening_sockets` gives duplicates of the sockets that the keeper is to hold."""
         self.rundir = rundir
         self.answer = answer
-        self.submit = submit
+        # None in the keeper's standby.
+        self.listener: Listener | None = None
+        self._to_planner = submit
+        self._listening_sockets = listening_sockets
+        self._request: Request | None = None
+        self._saved_plan: bytes | None = None
         self._connections: list[_Connection] = []
         self._failures: list[_Failure] = []
 
     @contextlib.asynccontextmanager
     async def serving(self, keep_switch: bool = True) -> AsyncIterator[None]:
         """With `keep_switch`, the switch's connection stays open afterwards, for the next daemon."""
-        self.listener = Listener(self.rundir)
-        with contextlib.closing(self.listener):
-            if sock := await asyncio.to_thread(take_over, self.rundir):
+        listener = self.listener = Listener(self.rundir)
+        accepting = None
+        try:
+            if handover := await asyncio.to_thread(take_over, self.rundir):
                 _log.info("resuming the connection that ovs-vswitchd had with the last daemon")
-                self._connections.append(_Connection(self, sock, resumed=True))
-            accepting = asyncio.create_task(self._accept())
-            try:
-                yield
-            finally:
+                self._saved_plan = handover.plan
+                self._connections.append(_Connection(self, handover.switch, resumed=True))
+            elif listener.replaced_link and keep_switch:
+                await asyncio.to_thread(_make_switch_reconnect, self.rundir)
+            accepting = asyncio.create_task(self._accept(listener))
+            yield
+        finally:
+            if accepting:
                 accepting.cancel()
                 await asyncio.wait([accepting])
-                await self._finish_messages()
-                for connection in list(self._connections):
-                    connection.close(leave_keeper=keep_switch)
-                # Transports close their sockets in the loop's next turn.
-                await asyncio.sleep(0)
+            uses_database = bool(self._connections) or (self.rundir / DATABASE_SOCKET).exists()
+            await self._close_connections(leave_keeper=keep_switch)
+            listener.close(leave_link=keep_switch and uses_database)
 
-    async def _accept(self) -> None:
+    async def stand_in(self, switch: socket.socket) -> None:
+        """Serves a connection that the keeper holds, through restarts of the database, until it fails."""
+        try:
+            while True:
+                while not is_listening(self.rundir / DATABASE_SOCKET):
+                    await asyncio.sleep(_RECONNECT_INTERVAL)
+                connection = _Connection(self, switch.dup(), resumed=True)
+                self._connections.append(connection)
+                await connection.closed.wait()
+                if not connection.lost_database:
+                    # The switch then connects anew, and reaches the database itself.
+                    return switch.shutdown(socket.SHUT_RDWR)
+                await asyncio.sleep(_RECONNECT_INTERVAL)
+        finally:
+            await self._close_connections(leave_keeper=True)
+
+    async def _accept(self, listener: Listener) -> None:
         while True:
-            sock = await accept(self.listener.socket)
+            sock = await accept(listener.socket)
             if len(self._connections) >= MAX_CLIENTS:
                 _log.warning("the relay refuses a client: it serves at most %d", MAX_CLIENTS)
                 sock.close()
@@ -229,17 +282,42 @@ class Relay:
             if self._connections[-1].bypass_cause:
                 _log.error("%s", self.faults()[-1])
 
-    async def _finish_messages(self) -> None:
-        """Half a message, in either direction, would cost the next daemon the connection."""
+    async def _close_connections(self, leave_keeper: bool) -> None:
+        # Half a message, in either direction, would cost the next relay the switch's connection.
         deadline = time.monotonic() + _HANDOVER_TIMEOUT
         while time.monotonic() < deadline and any(
-            connection.keeper and not connection.client.between_messages for connection in self._connections
+            (connection.keeper or not self.listener) and not connection.client.between_messages
+            for connection in self._connections
         ):
-            await asyncio.sleep(0.005)
+            await asyncio.sleep(_POLL_INTERVAL)
+        for connection in list(self._connections):
+            connection.close(leave_keeper=leave_keeper)
+        # Transports close their sockets in the loop's next turn.
+        await asyncio.sleep(0)
+
+    def start_keeper(self, connections: list[socket.socket]) -> Keeper:
+        return Keeper(self.rundir, connections, self._saved_plan, self._listening_sockets)
+
+    def _keepers(self) -> list[Keeper]:
+        return [connection.keeper for connection in self._connections if connection.keeper]
+
+    def on_listening_sockets_changed(self) -> None:
+        for keeper in self._keepers():
+            keeper.refresh_sockets()
+
+    def submit(self, request: Request | None) -> None:
+        self._request = request
+        if not request:
+            self._saved_plan = None
+        self._to_planner(request)
 
     def on_answer(self, answer: Answer) -> None:
         if answer != self.answer:
             self.answer = answer
+            if self._request and answer.serial and self.listener:
+                self._saved_plan = saved_plan.save(self._request, answer)
+                for keeper in self._keepers():
+                    keeper.save_plan(self._saved_plan)
             for connection in list(self._connections):
                 if connection.session:
                     with connection.guarded():

@@ -11,7 +11,7 @@ from typing import Final
 from ovs_stt.errors import SttError
 from ovs_stt.linux import vports
 from ovs_stt.linux.nftables import TABLE, UdpBlock
-from ovs_stt.ovs.rundir import DATABASE_SOCKET, KEEPER_SOCKET, RELAY_SOCKET, is_listening
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, KEEPER_SOCKET, RELAY_SOCKET, is_listening, relay_is_served
 from ovs_stt.relay.keeper import take_over
 from ovs_stt.relay.plan import Answer, Plan, Request
 from ovs_stt.relay.server import Relay
@@ -56,9 +56,9 @@ def cleanup(rundir: Path) -> list[str]:
     """For use while no daemon runs. Returns what it removed."""
     removed = []
     path = rundir / RELAY_SOCKET
-    if is_listening(path):
+    if relay_is_served(rundir):
         raise SttError(f"a relay is serving {path}; stop `ovs-stt run` first")
-    if path.is_socket():
+    if path.is_socket() or path.is_symlink():
         path.unlink()
         removed.append(f"socket {path}")
     block = UdpBlock()
@@ -67,8 +67,10 @@ def cleanup(rundir: Path) -> list[str]:
         # In a thread, since the caller's own may be running an event loop.
         with ThreadPoolExecutor(1) as thread:
             removed += thread.submit(asyncio.run, _remove_from_switch(rundir)).result()
-    if switch := take_over(rundir):
-        switch.close()
+    if handover := take_over(rundir):
+        handover.switch.close()
+    # A keeper may have made its link meanwhile.
+    path.unlink(missing_ok=True)
     if kept:
         removed.append(f"socket {rundir / KEEPER_SOCKET}")
     for name in filter(devices.exists, (f"{DEVICE_PREFIX}{port}" for port in sorted(block.ports))):

@@ -36,7 +36,9 @@ def test_the_switch_falls_back_and_returns_without_a_restart(root, make_lab):
     host.daemon.kill()
     assert tell("daemon-ended", "signal") == tell("daemon-ended", "success") == "stt.sock"
 
+    # Nor does a start that fails, since the keeper serves the switch. Only a new connection falls back.
     assert tell("daemon-ended", "exit-code") == "db.sock"
     host.switch.add_bridge("br1")
+    assert stt_port_works()
     assert host.switch.vsctl("get", "interface", "br1", "ofport") == "65534"
     assert host.switch.vswitchd.running

@@ -42,22 +42,13 @@ def test_nothing_is_lost_when_the_daemon_is_killed(network):
     assert "stale" not in devices(a)
 
 
-def test_a_new_daemon_serves_the_switch_with_or_without_the_keeper(make_lab):
+def test_the_switch_goes_on_reporting_to_a_new_daemon(make_lab):
     a, b = connect_both_kinds(Network(make_lab(), "netdev"))
     a.daemon.restart()
     set_options(a, "stt0", remote_ip=b.address, key=1, ttl=5)
     a.switch.vsctl("set", "interface", "stt0", "bfd:enable=true")
     wait_until(lambda: "state=down" in column(a, "stt0", "bfd_status"), "the switch's reports to go on")
     assert "connection closed" not in a.switch.vswitchd.log()
-    before = ofports(a)
-    a.daemon.kill()
-    # The keeper ends with the database's connection.
-    a.switch.appctl("--target=ovsdb-server", "ovsdb-server/reconnect")
-    wait_until(lambda: "stt.sock: connect" in a.switch.vswitchd.log().partition("stt.sock: connected")[2])
-    a.daemon.start()
-    await_switch(a)
-    assert ofports(a) == before
-    ping_both(a, b)
 
 
 def test_the_switch_and_the_database_restart(network):
