@@ -62,7 +62,7 @@ def _judge(underlay: survey.Underlay, subject: str, nics: str) -> Finding:
         )
     which = "tunnels that have a UDP checksum" if underlay.offloads_tunnel[False] else "UDP tunnels"
     message = (
-        f"{subject}, expect bulk TCP to cost far less CPU: {nics} offloads TCP segmentation, but not {which}. "
-        "Requests and UDP stay as they are."
+        f"{subject}, expect bulk TCP to cost far less CPU: {nics} offloads TCP segmentation, "
+        f"but not {which}. Requests and UDP stay as they are."
     )
     return Finding(Level.NOTE, "gain_large", message, _RUN)

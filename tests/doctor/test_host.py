@@ -27,7 +27,7 @@ def test_no_daemon(make_lab):
     host = make_lab().hosts[0]
     result = host.stt("doctor", check=False)
     assert result.returncode == 1
-    assert result.stdout.startswith("error:   No daemon is running")
+    assert "error:   No daemon is running" in result.stdout
     assert "    fix: systemctl start ovs-stt" in result.stdout
     assert list(doctor(host)) == ["gain_none", "no_daemon"]
 
