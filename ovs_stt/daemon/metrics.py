@@ -1,4 +1,4 @@
-"""Prometheus metrics, read from the report at each scrape."""
+"""Prometheus metrics, read from the report at each scrape, and /healthz for a probe."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import io
 import socket
 import time
 from collections.abc import Callable, Iterator, Mapping
+from http import HTTPStatus
 from typing import Any, Final
 
 from prometheus_client import CollectorRegistry, MetricsHandler, ProcessCollector
@@ -105,15 +106,28 @@ def _peer_metrics(peers: list[Mapping[str, Any]]) -> Iterator[Metric]:
 class _BufferedExchange(MetricsHandler):
     """The library's handler on buffers: its own server would spend a thread on each stuck client."""
 
-    def __init__(self, request: bytes, registry: CollectorRegistry) -> None:
+    def __init__(
+        self, request: bytes, registry: CollectorRegistry, read_report: Callable[[], Mapping[str, Any]]
+    ) -> None:
         self.registry = registry
+        self._read_report = read_report
         self.rfile = io.BytesIO(request)
         self.wfile = self.response = io.BytesIO()
         self.handle_one_request()
 
+    def do_GET(self) -> None:
+        if self.path != "/healthz":
+            super().do_GET()
+        elif self._read_report()["faults"]:
+            self.send_error(HTTPStatus.SERVICE_UNAVAILABLE, "`ovs-stt show` lists a fault")
+        else:
+            self.send_response(HTTPStatus.OK)
+            self.end_headers()
+
 
 class Metrics:
     def __init__(self, read_report: Callable[[], Mapping[str, Any]]) -> None:
+        self._read_report = read_report
         self._registry = CollectorRegistry()
         self._registry.register(_ReportCollector(read_report))
         ProcessCollector(registry=self._registry)
@@ -136,6 +150,6 @@ class Metrics:
 
     def _scrape(self, request: bytes) -> bytes:
         started = time.thread_time()
-        response = _BufferedExchange(request, self._registry).response.getvalue()
+        response = _BufferedExchange(request, self._registry, self._read_report).response.getvalue()
         self._rest_until = time.monotonic() + (time.thread_time() - started) * _REST_FOR_EACH_SECOND
         return response

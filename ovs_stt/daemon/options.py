@@ -68,7 +68,8 @@ def _listen_address(text: str) -> tuple[IPv4Address | IPv6Address, int]:
     host, _, port = text.rpartition(":")
     try:
         if host.startswith("[") and host.endswith("]"):
-            address: IPv4Address | IPv6Address = IPv6Address(host[1:-1])
+            # Also IPv4, so that one manifest serves nodes of either version.
+            address = IPv6Address(host[1:-1]) if ":" in host else IPv4Address(host[1:-1])
         else:
             address = IPv4Address("127.0.0.1" if host in ("", "localhost") else host)
         if port.isdecimal() and 0 < int(port) < 65536:

@@ -79,3 +79,16 @@ def test_scrapes_leave_the_event_loop_free_and_rest_in_between(report):
     assert all(b"200 OK" in page for page in asyncio.run(scrape_twice()))
     assert threading.current_thread() not in threads
     assert starts[1] - starts[0] > 9 * cost
+
+
+@pytest.mark.parametrize(("faults", "status"), [([], b"200"), (["a thread is stuck"], b"503")])
+def test_the_health_page_fails_while_there_is_a_fault(report, faults, status):
+    async def fetch():
+        near, far = socket.socketpair()
+        with near:
+            far.setblocking(False)
+            near.sendall(b"GET /healthz HTTP/1.1\r\n\r\n")
+            await Client(far, Metrics(lambda: report | {"faults": faults}).handle_connection).task
+            return near.recv(4096)
+
+    assert asyncio.run(fetch()).split()[1] == status
