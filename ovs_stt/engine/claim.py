@@ -25,8 +25,10 @@ def claim_namespace() -> socket.socket:
             raise
         if (pid := holder()) is not None:
             claim.close()
+            # The kernel gives 0 for a process in another PID namespace.
+            where = f"pid {pid}" if pid else "outside this container"
             raise SttError(
-                f"another ovs-stt daemon (pid {pid}) is already running in this network namespace: "
+                f"another ovs-stt daemon ({where}) is already running in this network namespace: "
                 "stop it first"
             ) from None
         # An address of the kernel's choice, so that the socket is as quiet as a real claim.

@@ -7,6 +7,7 @@ import tarfile
 
 from tests.packaging.debian import CHECKOUT, digest_of_sources
 from tests.support import IN_GUEST
+from tools.guest.archive import open_archive, unpack
 
 _CACHE = CHECKOUT / ".cache/built"
 
@@ -51,11 +52,12 @@ def image_files(architecture):
     return _made_once(f"files-{architecture}", make)
 
 
-def debian_files(name):
-    """A package of this machine's release, unpacked."""
+def debian_13_files(*names):
+    """These packages, unpacked."""
 
     def make(folder):
-        subprocess.run(["apt-get", "--quiet=2", "download", name], cwd=folder, check=True)
-        subprocess.run(["dpkg-deb", "--extract", *folder.glob("*.deb"), folder], check=True)
+        with open_archive("trixie", "amd64") as archive:
+            for package in archive.download(*names):
+                unpack(package, folder)
 
-    return _made_once(name, make)
+    return _made_once(names[0], make)

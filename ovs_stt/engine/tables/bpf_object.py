@@ -111,7 +111,7 @@ class BpfObject:
 
 def _load_error(error: OSError) -> SttError:
     if error.errno == errno.EPERM:
-        remedy = "run as root outside any user namespace, with CAP_BPF, CAP_PERFMON and CAP_NET_ADMIN"
+        remedy = "run as root outside any user namespace, and under no seccomp profile that forbids bpf()"
     elif isinstance(error, LoadError) and "PROG LOAD LOG" in error.log:
         remedy = (
             f"its verifier rejects a program, so please report this with the release, {os.uname().release}, "
