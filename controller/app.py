@@ -24,6 +24,7 @@ from ovs_stt.errors import SttError
 
 from .config import Config, Endpoint, load_config
 from .openflow import messages
+from .policy.admission import Origin
 from .policy.agreement import ControllerId
 from .policy.database import Database
 from .policy.preview import RESTART_NEEDED, needs_restart
@@ -31,10 +32,12 @@ from .policy.probes import BURSTS
 from .policy.report import Report, describe_config, describe_inventory, describe_state
 from .policy.site import TICK, Site
 from .policy.switch import Switch
+from .policy.trace import ROUND_TIME, Trace
 from .runtime.channel import Channel
-from .runtime.compat import App, event, handler, hub, ofp_event, patch_framework
-from .runtime.listener import Listener, hang_up
+from .runtime.compat import App, event, handler, hang_up, hub, ofp_event, patch_framework, port_names
+from .runtime.listener import Listener
 from .runtime.ovsdb import DatabaseClient, DatabaseClients
+from .runtime.server import is_local
 from .runtime.status_server import StatusServer
 
 CONFIG_VARIABLE: Final = "OVS_STT_CONFIG"
@@ -62,21 +65,40 @@ class TenantNetworks(App):  # type: ignore[misc]
         try:
             self._path = config_path or _path_from_environment()
             config = self._load()
-            self._listener = Listener(config)
-            self._status = config.status and StatusServer(
-                config.status,
-                lambda: self._ask(self._report_wanted),
-                lambda: self._ask(self._inventory_wanted),
-            )
+            self._listener = Listener(config, self._screen)
+            self._status = self._open_status(config)
         except SttError as error:
             if config_path:
                 raise
             # ryu-manager would show a traceback.
             raise SystemExit(f"ovs-stt controller: {error}") from None
         self._databases = DatabaseClients(partial(self._call_soon, self._database_changed))
-        self._site = Site(config, time.monotonic(), self._databases.catch_up)
+        self._site = Site(config, time.monotonic(), self._databases.catch_up, is_local)
         patch_framework(self._listener.serve_forever)
         self.register_handler(_Call, _run_call)
+
+    def _open_status(self, config: Config) -> StatusServer | None:
+        if config.status is None:
+            return None
+        try:
+            return StatusServer(
+                config.status,
+                lambda: self._ask(self._report_wanted),
+                lambda: self._ask(self._inventory_wanted),
+                self._trace,
+            )
+        except SttError as error:
+            if not config.is_status_default:
+                raise
+            # As when a second controller runs on this machine.
+            _log.warning("going on without a status address: %s", error)
+            return None
+
+    def _screen(self, origin: Origin, dpid: int) -> bool:
+        """Runs in the thread of a switch's connection."""
+        if host := self._site.admission.find_false_claim(dpid, origin):
+            self._call_soon(self._site.refused, host, origin)
+        return host is None
 
     def start(self) -> None:
         self._databases.configure(self._site.config)
@@ -94,10 +116,11 @@ class TenantNetworks(App):  # type: ignore[misc]
             address, port, *_ = datapath.local_address
             own = ControllerId(Endpoint(ip_address(address), port), socket.gethostname())
             channel = Channel(datapath, partial(self._call_soon, self._replies_received, datapath))
-            switch = self._site.connected(datapath.id, datapath.address[0], own, channel.send)
+            switch = self._site.connected(datapath.id, datapath.origin, own, channel.send)
             self._switches[datapath] = switch
-            _log.info("%s: connected from %s", switch.name, switch.address)
-            switch.ports_changed(_port_names(datapath))
+            _log.info("%s: connected from %s", switch.name, switch.origin.address)
+            switch.down_ports = _down_ports(datapath)
+            switch.ports_changed(port_names(datapath))
         elif datapath in self._switches:
             _log.info("%s: disconnected", self._switches[datapath].name)
             self._site.disconnected(self._switches.pop(datapath))
@@ -109,7 +132,8 @@ class TenantNetworks(App):  # type: ignore[misc]
         datapath = change.datapath
         if switch := self._switches.get(datapath):
             is_deleted = change.reason == datapath.ofproto.OFPPR_DELETE
-            switch.ports_changed(_port_names(datapath), change.port_no if is_deleted else None)
+            switch.down_ports = _down_ports(datapath)
+            switch.ports_changed(port_names(datapath), change.port_no if is_deleted else None)
 
     def _call_soon(self, function: Callable[..., None], *args: Any) -> None:
         self.send_event(self.name, _Call(lambda: function(*args)))
@@ -176,6 +200,13 @@ class TenantNetworks(App):  # type: ignore[misc]
         report: Report = answer.get()
         return report
 
+    def _trace(self, one: str, other: str) -> Report:
+        """Runs in the thread of an HTTP client."""
+        trace = Trace(self._site, one, other)
+        while not (report := self._ask(lambda answer: answer.put(trace.advance() or {}))):
+            hub.sleep(ROUND_TIME)
+        return report
+
     def _inventory_wanted(self, answer: Any) -> None:
         answer.put(describe_inventory(self._site))
 
@@ -204,8 +235,12 @@ def _run_call(call: _Call) -> None:
     call.function()
 
 
-def _port_names(datapath: Any) -> dict[int, str]:
-    return {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}
+def _down_ports(datapath: Any) -> set[int]:
+    return {
+        number
+        for number, port in datapath.ports.copy().items()
+        if port.state & datapath.ofproto.OFPPS_LINK_DOWN or port.config & datapath.ofproto.OFPPC_PORT_DOWN
+    }
 
 
 def _path_from_environment() -> Path:

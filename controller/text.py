@@ -14,10 +14,11 @@ def config_lines(report: Report) -> Iterator[str]:
     if report["status"]:
         yield f"status http://{report['status']}/status"
     for host in report["hosts"]:
-        dpid = host["dpid"] or "from the database"
+        dpid = host["dpid"] or ("from the database" if host["ovsdb"] else "any")
         database = f", database {host['ovsdb']}" if host["ovsdb"] else ""
         tunnel = f"address {host['address']}, STT port {host['stt_port']}"
-        yield f"host {host['name']}: dpid {dpid}, {tunnel}{database}"
+        sources = f", connects from {' or '.join(host['connects_from'])}" if host["connects_from"] else ""
+        yield f"host {host['name']}: dpid {dpid}, {tunnel}{database}{sources}"
     for network in report["networks"]:
         ports = [*map(describe_entry, network["ports"]), *(["any with its label"] if network["join"] else [])]
         key = f"{int(network['key'], 16)} ({network['key']})"
@@ -64,9 +65,28 @@ def status_lines(report: Report) -> Iterator[str]:
         yield f"the last reload was refused: {report['reload_error']}"
     for switch in report["switches"]:
         name = f"host {switch['host']}" if switch["host"] else f"switch {switch['dpid']}"
-        yield from (f"{name}: {problem}" for problem in switch["problems"])
+        yield from (f"{name}: {line}" for line in (*_notes(switch), *switch["problems"]))
     if is_healthy(report):
         yield "No problems."
+
+
+def _notes(switch: Report) -> Iterator[str]:
+    """What may be meant, and so is no problem. A controller that has yet to be restarted reports neither."""
+    if ports := switch.get("unassigned_ports"):
+        yield f"note: in no network: {', '.join(ports)}"
+    for flow in switch.get("shadowing_flows", ()):
+        ports = f" for {name_some(flow['ports'])}" if flow["ports"] else ""
+        yield (
+            f"note: another's flow (table {flow['table']}, priority {flow['priority']}, "
+            f"cookie {flow['cookie']}) shadows the controller's{ports}"
+        )
+
+
+def trace_lines(report: Report) -> Iterator[str]:
+    yield from _table(
+        [["ok" if step["ok"] else "FAILED", step["step"], step["text"]] for step in report["steps"]]
+    )
+    yield f"{' and '.join(report['ports'])} {'can' if report['can_talk'] else 'cannot'} talk."
 
 
 def preview_lines(report: Report) -> Iterator[str]:

@@ -1,11 +1,12 @@
 """Fixtures and reporting for every test folder."""
 
-from contextlib import ExitStack
+import subprocess
+from contextlib import ExitStack, suppress
 
 import pytest
 
 from ovs_stt.lab import Lab
-from tests.support import IN_GUEST
+from tests.support import IN_GUEST, released
 from tests.tools.guest.runner.inside import InsidePlugin
 from tests.tools.guest.runner.outside import OutsidePlugin
 from tests.tools.guest.runner.selection import SelectionPlugin, add_options
@@ -43,6 +44,18 @@ def make_module_lab():
 def datapath(request):
     """OVS's userspace datapath here, and its kernel datapath in the guest."""
     return request.param
+
+
+@pytest.fixture
+def released_version():
+    released.build()
+
+
+def pytest_collection_finish(session):
+    """A guest has neither git nor a compiler. A failure here comes again in the fixture."""
+    if not IN_GUEST and any("released_version" in item.fixturenames for item in session.items):
+        with suppress(subprocess.CalledProcessError, OSError):
+            released.build()
 
 
 def _fail_if_skipped(report):

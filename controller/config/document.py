@@ -25,6 +25,8 @@ _MERGE_KEY: Final = "<<"
 # What aliases may add to a file, were they written out. Each value counts as its text and 16 bytes.
 MAX_ALIAS_BYTES: Final = 16 * 2**20
 _BYTES_PER_VALUE: Final = 16
+# With the limits of networks.py, this keeps the reading of any file within 1 GB of memory.
+MAX_VALUES: Final = 2_000_000
 _MAX_QUOTED: Final = 60
 
 
@@ -46,7 +48,7 @@ class ConfigError(SttError):
         self.cause = cause
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Node:
     line: int
     # An entry of a mapping is filed under its name, and keeps the line on which that name stands.
@@ -163,6 +165,7 @@ class _TreeBuilder:
         self._events = events
         self._anchors: dict[str | None, Node] = {}
         self._alias_bytes = 0
+        self._values = 0
 
     def document(self) -> Node:
         documents = [
@@ -181,6 +184,9 @@ class _TreeBuilder:
         line = _line_of(event)
         if depth > _MAX_DEPTH:
             raise ConfigError(line, "lists or mappings are nested too deeply")
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise ConfigError(line, f"the file has over {MAX_VALUES:,} names and values; use patterns")
         if isinstance(event, yaml.AliasEvent):
             return self._alias(line, event.anchor)
         assert isinstance(event, yaml.ScalarEvent | yaml.CollectionStartEvent)

@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from pathlib import Path
 from typing import Final
 
-from .patterns import PatternSet, read_pattern
+from .patterns import PatternSet, is_literal
 
 Address = IPv4Address | IPv6Address
 Prefix = IPv4Network | IPv6Network
@@ -35,16 +35,18 @@ class TlsFiles:
     ca_cert: Path
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Host:
     name: str
-    dpid: int | None  # None leaves it to the database
+    dpid: int | None  # None lets the database or the switch's origin tell which bridge it is
     address: Address
     stt_port: str
     ovsdb: str | None = None
+    # Addresses beside `address` from which its switch may connect.
+    connects_from: tuple[Address, ...] = ()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Attachment:
     """One entry of a network's `ports`."""
 
@@ -90,7 +92,7 @@ class PortIndex:
         for entry in attachments:
             for host in entry.hosts:
                 self._entries[host][entry.port_pattern].append(entry)
-        self._patterns = PatternSet({text for by_pattern in self._entries.values() for text in by_pattern})
+        self._patterns = PatternSet(text for by_pattern in self._entries.values() for text in by_pattern)
 
     def find(self, host: str, port: str) -> list[Attachment]:
         """The entries that match a port of a host, in the order of the file."""
@@ -106,7 +108,7 @@ class PortIndex:
         return [
             text
             for text, entries in self._entries.get(host, {}).items()
-            if read_pattern(text).is_literal and any(entry.text == f"{host}/{text}" for entry in entries)
+            if is_literal(text) and any(entry.text == f"{host}/{text}" for entry in entries)
         ]
 
 
@@ -118,7 +120,7 @@ class Learning:
     port_mac_limit: int = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, slots=True)
 class Network:
     name: str
     key: int
@@ -138,6 +140,8 @@ class Config:
     hosts: Mapping[str, Host]
     networks: Mapping[str, Network]
     warnings: tuple[str, ...] = field(default=(), compare=False)
+    # If so, the controller does without it should the port be taken.
+    is_status_default: bool = False
 
     @cached_property
     def hosts_by_dpid(self) -> Mapping[int, Host]:

@@ -1,7 +1,8 @@
 """Reads the `networks` section.
 
-A file must not stop loading because its ranges now mean numbers (see patterns.py). So a fault that
-involves such a range is a warning, and the ports or hosts at fault stay out of the network.
+Stored files may hold brackets that were meant as the shell's, and that are ranges of numbers here (see
+patterns.py). They must load. So a fault that involves a range is a warning, and the ports or hosts at
+fault stay out of the network.
 """
 
 from __future__ import annotations
@@ -13,11 +14,14 @@ from typing import Final
 from . import values
 from .document import ConfigError, Node, Unique, quote, shorten, suggest
 from .model import MAX_HOSTS_PER_NETWORK, Attachment, Host, Learning, Network, PortIndex, find_clash
-from .patterns import read_pattern
+from .patterns import is_literal, read_pattern
 
 LEARNING_MAXIMA: Final = {"mac_age": 65535, "mac_limit": 1_000_000, "port_mac_limit": 1_000_000}
 _FLAGS: Final = ("join", "port_security")
 _MAX_ENTRY_LENGTH: Final = 4096
+# These bound the memory that a file takes. An entry of `ports` counts once for each host that it names.
+MAX_ENTRIES: Final = 2_500_000
+MAX_PATTERNS: Final = 100_000
 
 
 def read_learning(fields: Mapping[str, Node], defaults: Learning) -> Learning:
@@ -26,11 +30,11 @@ def read_learning(fields: Mapping[str, Node], defaults: Learning) -> Learning:
         for name, highest in LEARNING_MAXIMA.items()
         if name in fields
     }
-    return replace(defaults, **given)
+    return replace(defaults, **given) if given else defaults
 
 
-def _ranges(text: str) -> list[str]:
-    return [meaning for part in text.split("/", 1) for meaning in read_pattern(part).ranges]
+def _has_range(text: str) -> bool:
+    return any(read_pattern(part).ranges for part in text.split("/", 1))
 
 
 class NetworkReader:
@@ -42,7 +46,8 @@ class NetworkReader:
         self._hosts_by_pattern = {name: frozenset([name]) for name in hosts}
         self._stt_ports = {host.stt_port for host in hosts.values()}
         self._has_databases = any(host.ovsdb for host in hosts.values())
-        self._explained: set[str] = set()
+        self._entries = 0
+        self._patterns: set[str] = set()
 
     def read(self, section: Node) -> dict[str, Network]:
         networks = {name: self._network(name, *entry) for name, entry in section.entries("networks").items()}
@@ -53,7 +58,7 @@ class NetworkReader:
         self.warnings[f"line {line}: {shorten(cause)}"] = None
 
     def _refuse(self, line: int, cause: str, *entries: str) -> None:
-        if not any(map(_ranges, entries)):
+        if not any(map(_has_range, entries)):
             raise ConfigError(line, cause)
         self._warn(line, cause)
 
@@ -106,16 +111,19 @@ class NetworkReader:
             raise ConfigError(line, f"a port is written HOST/PORT, as in a/red0, not {quote(text)}")
         hosts = self._find_hosts(line, host_pattern)
         values.port_name(line, port)
-        if text not in self._explained and (ranges := _ranges(text)):
-            self._explained.add(text)
-            self._warn(
-                line,
-                f"{quote(text)} means {' and '.join(ranges)}; this corrects its earlier meaning, "
-                "which was not a range of numbers",
-            )
+        self._count(line, len(hosts), port)
         if port in self._stt_ports and (own := [h for h in hosts if self._hosts[h].stt_port == port]):
             self._refuse(line, f"{text} is the STT port of host {min(own)}, not a tenant's port", text)
         return Attachment(network, text, hosts, port, vlan, line, macs, ips)
+
+    def _count(self, line: int, hosts: int, port: str) -> None:
+        self._entries += hosts
+        if self._entries > MAX_ENTRIES:
+            raise ConfigError(line, f"the file has over {MAX_ENTRIES:,} ports and patterns on all its hosts")
+        if not is_literal(port):
+            self._patterns.add(port)
+        if len(self._patterns) > MAX_PATTERNS:
+            raise ConfigError(line, f"the file has over {MAX_PATTERNS:,} different patterns for ports")
 
     def _find_hosts(self, line: int, text: str) -> frozenset[str]:
         if text not in self._hosts_by_pattern:
@@ -137,9 +145,11 @@ class NetworkReader:
         index = PortIndex(entries)
         for host in sorted(self._hosts):
             by_example: dict[str, set[str]] = {}
-            for pattern in map(read_pattern, index.patterns(host)):
-                if pattern.matches(pattern.example):
-                    by_example.setdefault(pattern.example, set()).add(pattern.text)
+            for text in index.patterns(host):
+                if is_literal(text):
+                    by_example.setdefault(text, set()).add(text)
+                elif (pattern := read_pattern(text)).matches(pattern.example):
+                    by_example.setdefault(pattern.example, set()).add(text)
             for port, patterns in by_example.items():
                 found = index.find(host, port)
                 if len(found) > 1 and find_clash(found):

@@ -41,7 +41,8 @@ def parse_config(data: bytes, directory: Path = Path()) -> Config:
         name: entry for name, entry in document.entries("the file").items() if not name.startswith(_EXTENSION)
     }
     fields = Node(document.line, own).fields("the file", ["hosts", "networks"], optional)
-    listen, status = Endpoint(values.LOOPBACK, OPENFLOW_PORT), None
+    listen = Endpoint(values.LOOPBACK, OPENFLOW_PORT)
+    status = None if "status" in fields else Endpoint(values.LOOPBACK, STATUS_PORT)
     if "listen" in fields:
         listen = values.endpoint(fields["listen"], "listen", OPENFLOW_PORT)
     if "status" in fields and not values.is_off(fields["status"]):
@@ -57,7 +58,8 @@ def parse_config(data: bytes, directory: Path = Path()) -> Config:
     hosts = _read_hosts(fields["hosts"], has_tls=tls is not None)
     reader = NetworkReader(hosts, read_learning(fields, Learning()))
     networks = reader.read(fields["networks"])
-    return Config(listen, status, tls, unlisted == "drop", hosts, networks, tuple(reader.warnings))
+    warnings = tuple(reader.warnings)
+    return Config(listen, status, tls, unlisted == "drop", hosts, networks, warnings, "status" not in fields)
 
 
 def parse_status_address(text: str) -> Endpoint:
@@ -82,7 +84,7 @@ def _read_hosts(section: Node, has_tls: bool) -> dict[str, Host]:
     dpids, addresses, databases = Unique("dpid"), Unique("address"), Unique("ovsdb")
     for name, (line, node) in section.entries("hosts").items():
         what = f"host {values.name(line, name, 'host')}"
-        fields = node.fields(what, ["address"], ["dpid", "ovsdb", "stt_port"])
+        fields = node.fields(what, ["address"], ["dpid", "ovsdb", "stt_port", "connects_from"])
         dpid, ovsdb, stt_port = None, None, "stt0"
         if "dpid" in fields:
             dpid = values.dpid(fields["dpid"])
@@ -92,10 +94,10 @@ def _read_hosts(section: Node, has_tls: bool) -> dict[str, Host]:
             databases.claim(ovsdb, what, fields["ovsdb"])
             if ovsdb.startswith("ssl:") and not has_tls:
                 raise ConfigError(fields["ovsdb"].line, "an `ssl:` database needs the certificates of `tls`")
-        elif dpid is None:
-            raise ConfigError(node.line, f"{what} needs the field 'dpid', or 'ovsdb' to look it up in")
         if "stt_port" in fields:
             stt_port = values.exact_port_name(fields["stt_port"], "stt_port")
-        hosts[name] = Host(name, dpid, values.host_address(fields["address"]), stt_port, ovsdb)
+        sources = fields["connects_from"].items() if "connects_from" in fields else []
+        connects_from = tuple(values.plain_address(each, "connects_from") for each in sources)
+        hosts[name] = Host(name, dpid, values.host_address(fields["address"]), stt_port, ovsdb, connects_from)
         addresses.claim(hosts[name].address, what, fields["address"])
     return hosts

@@ -9,7 +9,7 @@ from __future__ import annotations
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from fnmatch import translate
+from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Final, NamedTuple
 
@@ -20,7 +20,10 @@ _WITH_STEP: Final = re.compile(r"([0-9]+)(:|\.\.)([0-9]+)\2([0-9]+)")
 _SEPARATOR: Final = r"[\s,;|]+"
 _SINGLE_DIGITS: Final = re.compile(rf"\[!?[0-9](-[0-9])?({_SEPARATOR}[0-9](-[0-9])?)*\]")
 _MAX_STEPS: Final = 4096
-# Stands for a range while fnmatch reads the rest. YAML allows it in no file.
+_MAX_DIGITS: Final = 64
+_DIGITS: Final = re.compile(r"[0-9]*")
+_SPECIAL: Final = re.compile(r"[*?\[{(<]")
+# Stands for a range among the shell's patterns. YAML allows it in no file.
 _PLACEHOLDER: Final = "\ufffe"
 
 
@@ -33,26 +36,27 @@ class _Span(NamedTuple):
     def spell(self, number: int) -> str:
         return str(number).zfill(self.width)
 
-    def __str__(self) -> str:
-        ends = " to ".join(dict.fromkeys(map(self.spell, (self.first, self.last))))
-        return ends if self.step == 1 else f"{ends} in steps of {self.step}"
+    def holds(self, digits: str) -> bool:
+        number = int(digits)
+        return number in range(self.first, self.last + 1, self.step) and self.spell(number) == digits
 
-    def expressions(self) -> Iterator[str]:
-        if self.step > 1:
-            yield from map(self.spell, range(self.first, self.last + 1, self.step))
+
+class _Range(NamedTuple):
+    spans: list[_Span]
+    is_negated: bool
+    # A wildcard takes no digits of the number: vm[10-20]* is not vm100.
+    follows_wildcard: bool
+    precedes_wildcard: bool
+
+    def find_ends(self, name: str, start: int) -> Iterator[int]:
+        """Yields the end of each number of the range that begins at `start`."""
+        digits = found[0] if (found := _DIGITS.match(name, start, start + _MAX_DIGITS)) else ""
+        if not digits or (self.follows_wildcard and name[start - 1 : start].isdigit()):
             return
-        number = self.first
-        while number <= self.last:
-            # The largest round block that starts here, such as 300 to 399.
-            free = 0
-            while (number or free + 1 < self.width) and self._holds_block(number, 10 ** (free + 1)):
-                free += 1
-            digits = self.spell(number)
-            yield digits[: len(digits) - free] + "[0-9]" * free
-            number += 10**free
-
-    def _holds_block(self, start: int, size: int) -> bool:
-        return start % size == 0 and start + size - 1 <= self.last
+        for length in range(len(digits) if self.precedes_wildcard else 1, len(digits) + 1):
+            number = digits if self.is_negated else digits[:length]
+            if any(span.holds(number) for span in self.spans) != self.is_negated:
+                yield start + length
 
 
 def _read_spans(text: str) -> list[_Span]:
@@ -74,9 +78,8 @@ def _read_spans(text: str) -> list[_Span]:
 class Pattern:
     def __init__(self, text: str) -> None:
         self.text = text
-        # What each range means, in words. A set of single digits, as in tap[0-3], needs no such note.
-        self.ranges: list[str] = []
-        self._expressions: list[str] = []
+        # A set of single digits, as in tap[0-3], is the shell's own, and not among these.
+        self.ranges: list[_Range] = []
         self._examples: list[str] = []
         glob = _BRACKETED.sub(self._take_range, text)
         fixed = re.split(rf"[*?{_PLACEHOLDER}]|\[.*\]|\[", glob)
@@ -86,10 +89,20 @@ class Pattern:
         self.outline = _BRACKETED.sub(_outline, glob).replace(_PLACEHOLDER, "0")
         # The plainest name that is meant to match.
         self.example = _fill(re.sub(r"\[([^!\]])[^\]]*\]", r"\1", glob).replace("*", ""), self._examples)
-        self._regex = None if self.is_literal else re.compile(_fill(translate(glob), self._expressions))
+        self._globs = glob.split(_PLACEHOLDER)
 
     def matches(self, name: str) -> bool:
-        return self._regex.match(name) is not None if self._regex else name == self.text
+        """Follows all ways to cut the name at once. A regular expression would try them one by one."""
+        starts = {0}
+        for glob, numbers in zip(self._globs, self.ranges, strict=False):
+            starts = {
+                end
+                for start in starts
+                for end in range(start, len(name))
+                if fnmatchcase(name[start:end], glob)
+            }
+            starts = {end for start in starts for end in numbers.find_ends(name, start)}
+        return any(fnmatchcase(name[start:], self._globs[-1]) for start in starts)
 
     def _take_range(self, found: re.Match[str]) -> str:
         inner = found[0][1:-1]
@@ -98,18 +111,9 @@ class Pattern:
         is_ascending = all(low <= high for low, high in re.findall(r"(.)-(.)", inner))
         if not spans or (_SINGLE_DIGITS.fullmatch(found[0]) and is_ascending):
             return found[0]
-        numbers = "|".join(expression for span in spans for expression in span.expressions())
-        expression = f"(?!(?:{numbers})(?![0-9]))[0-9]+" if is_negated else f"(?:{numbers})"
-        # A wildcard takes no digits of the number: vm[10-20]* is not vm100.
-        if found.string.endswith("*", 0, found.start()):
-            expression = "(?<![0-9])" + expression
-        if found.string.startswith("*", found.end()):
-            expression += "(?![0-9])"
-        self._expressions.append(expression)
+        wildcards = found.string.endswith("*", 0, found.start()), found.string.startswith("*", found.end())
+        self.ranges.append(_Range(spans, is_negated, *wildcards))
         self._examples.append(spans[0].spell(spans[0].first))
-        self.ranges.append(
-            f"{'any number but' if is_negated else 'the numbers'} {', '.join(map(str, spans))}"
-        )
         return _PLACEHOLDER
 
 
@@ -127,19 +131,27 @@ def read_pattern(text: str) -> Pattern:
     return Pattern(text)
 
 
+def is_literal(text: str) -> bool:
+    """Quicker than `read_pattern` for the many entries that are plain names."""
+    return not _SPECIAL.search(text) or read_pattern(text).is_literal
+
+
 class PatternSet:
-    """Finds the patterns that match a name, and tries only those with its start and its end."""
+    """Finds the patterns that match a name, and tries only those with its start and its end.
+
+    A name without special characters is a pattern for itself, and is found whether it was given or not.
+    """
 
     def __init__(self, texts: Iterable[str]) -> None:
         self._patterns: dict[str, dict[str, list[Pattern]]] = defaultdict(lambda: defaultdict(list))
-        for pattern in map(read_pattern, texts):
+        for pattern in map(read_pattern, {text for text in texts if not is_literal(text)}):
             self._patterns[pattern.prefix][pattern.suffix].append(pattern)
         # Most hosts have ports of the same names.
         self.find = lru_cache(maxsize=65536)(self._find)
 
     def _find(self, name: str) -> list[str]:
         cuts = range(len(name) + 1)
-        return [
+        return [name] * is_literal(name) + [
             pattern.text
             for by_suffix in filter(None, (self._patterns.get(name[:cut]) for cut in cuts))
             for cut in cuts

@@ -8,7 +8,7 @@ from typing import Final
 
 from .document import ConfigError, Node, quote
 from .model import Address, Endpoint, Prefix
-from .patterns import read_pattern
+from .patterns import is_literal, read_pattern
 
 LOOPBACK: Final = IPv4Address("127.0.0.1")
 MAX_64_BITS: Final = 2**64 - 1
@@ -53,15 +53,19 @@ def dpid(node: Node) -> int:
     return number(Node(node.line, text), "dpid", 1, MAX_64_BITS)
 
 
-def host_address(node: Node) -> Address:
-    text = node.text("address")
+def plain_address(node: Node, what: str) -> Address:
+    text = node.text(what)
     try:
-        address = ip_address(text)
+        return ip_address(text)
     except ValueError:
         raise ConfigError(
             node.line,
-            f"address must be an IP address with no name, prefix length or leading zeros, not {quote(text)}",
+            f"{what} must be an IP address with no name, prefix length or leading zeros, not {quote(text)}",
         ) from None
+
+
+def host_address(node: Node) -> Address:
+    address, text = plain_address(node, "address"), node.text("address")
     unusable = address.is_multicast or address.is_unspecified or address.is_reserved
     if unusable or (isinstance(address, IPv6Address) and (address.scope_id or address.ipv4_mapped)):
         raise ConfigError(node.line, f"address {text} cannot end a tunnel; give the host's unicast address")
@@ -161,7 +165,7 @@ def name(line: int, text: str, what: str) -> str:
 
 def port_name(line: int, text: str) -> str:
     """The name of a port, or a pattern for it."""
-    outline = read_pattern(text).outline
+    outline = text if is_literal(text) else read_pattern(text).outline
     if not re.fullmatch(r"[!-~]+", outline) or re.search(r"""[,;/"']""", outline):
         raise ConfigError(line, f"{quote(text)} is not a port name; write several ports as [a/red0, b/red0]")
     if len(re.sub(r"\[.+?\]", "?", outline).replace("*", "")) > _MAX_PORT_NAME:

@@ -126,3 +126,7 @@ def _elements(data: bytes) -> Iterator[tuple[int, bytes]]:
         kind, length = struct.unpack_from("!HH", data, offset)
         yield kind, data[offset + 4 : offset + length]
         offset += max(length, 4)
+
+
+def split(actions: bytes) -> list[bytes]:
+    return [_padded(kind, body) for kind, body in _elements(actions)]

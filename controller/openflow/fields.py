@@ -9,10 +9,15 @@ _BASIC: Final = 0x8000
 _PACKET_REGISTERS: Final = 0x8001
 _NICIRA: Final = 0x0001
 
+# The value and the mask of each field, by `Field.number`.
+Match = dict[int, tuple[int, int]]
+
 
 class Field:
     def __init__(self, oxm_class: int, number: int, size: int) -> None:
         self.size = size
+        # With its class. The same with a mask and without.
+        self.number = oxm_class << 7 | number
         self.header = struct.pack("!HBB", oxm_class, number << 1, size)
         self._masked_header = struct.pack("!HBB", oxm_class, number << 1 | 1, size * 2)
 
@@ -77,4 +82,12 @@ def parse_fields(data: bytes) -> dict[bytes, int]:
         end = offset + 4 + data[offset + 3]
         found[data[offset : offset + 4]] = int.from_bytes(data[offset + 4 : end])
         offset = end
+    return found
+
+
+def parse_match(data: bytes) -> Match:
+    found = {}
+    for header, body in parse_fields(data).items():
+        number, has_mask = divmod(int.from_bytes(header[:3]), 2)
+        found[number] = divmod(body, 1 << header[3] * 4) if has_mask else (body, -1)
     return found

@@ -11,6 +11,7 @@ from .actions import NICIRA
 VERSION: Final = 4
 ERROR: Final = 1
 EXPERIMENTER: Final = 4
+FEATURES_REPLY: Final = 6
 PACKET_OUT: Final = 13
 FLOW_MOD: Final = 14
 GROUP_MOD: Final = 15
@@ -34,7 +35,7 @@ _TLV_TABLE_REPLY: Final = 26
 
 _HEADER: Final = struct.Struct("!BBHI")
 _FLOW_MOD: Final = struct.Struct("!QQBBHHHIIIH2x")
-_FLOW_ENTRY: Final = struct.Struct("!HB21xQQ8x2xH")
+_FLOW_ENTRY: Final = struct.Struct("!HB9xH10xQQ8x2xH")
 _TLV_MAPPING: Final = struct.Struct("!HBBH2x")
 
 
@@ -58,6 +59,7 @@ class FlowEntry(NamedTuple):
     match: bytes
     instructions: bytes
     packets: int
+    priority: int
 
 
 class TlvMapping(NamedTuple):
@@ -75,7 +77,7 @@ def pack(messages: Iterable[Message], xid: int) -> bytes:
     )
 
 
-def _match(fields: bytes) -> bytes:
+def pack_match(fields: bytes) -> bytes:
     length = 4 + len(fields)
     return struct.pack("!HH", 1, length) + fields + bytes(-length % 8)
 
@@ -83,13 +85,13 @@ def _match(fields: bytes) -> bytes:
 def add_flow(flow: Flow, cookie: int) -> Message:
     """Replaces, in one step, a flow of the same table, priority and match."""
     head = _FLOW_MOD.pack(cookie, 0, flow.table, 0, 0, 0, flow.priority, _ANY, _ANY, _ANY, 0)
-    return Message(FLOW_MOD, head + _match(flow.match) + flow.instructions)
+    return Message(FLOW_MOD, head + pack_match(flow.match) + flow.instructions)
 
 
 def delete_flows(cookie: int, mask: int = WHOLE_COOKIE, match: bytes = b"", out_port: int = _ANY) -> Message:
     """Those that match at least on `match`, and that output to `out_port` if it is given."""
     head = _FLOW_MOD.pack(cookie, mask, ALL_TABLES, 3, 0, 0, 0, _ANY, out_port, _ANY, 0)
-    return Message(FLOW_MOD, head + _match(match))
+    return Message(FLOW_MOD, head + pack_match(match))
 
 
 def packet_out(actions: bytes, frame: bytes) -> Message:
@@ -107,13 +109,13 @@ def delete_group(group_id: int) -> Message:
     return Message(GROUP_MOD, struct.pack("!HBxI", 2, 0, group_id))
 
 
-def _flow_query(kind: int, cookie: int, mask: int, table: int) -> Message:
+def _flow_query(kind: int, cookie: int, mask: int, table: int, match: bytes = b"") -> Message:
     query = struct.pack("!HH4xB3xII4xQQ", kind, 0, table, _ANY, _ANY, cookie, mask)
-    return Message(MULTIPART_REQUEST, query + _match(b""))
+    return Message(MULTIPART_REQUEST, query + pack_match(match))
 
 
-def list_flows(cookie: int, mask: int, table: int = ALL_TABLES) -> Message:
-    return _flow_query(_FLOW_STATS, cookie, mask, table)
+def list_flows(cookie: int, mask: int, table: int = ALL_TABLES, match: bytes = b"") -> Message:
+    return _flow_query(_FLOW_STATS, cookie, mask, table, match)
 
 
 def count_flows(cookie: int, mask: int, table: int = ALL_TABLES) -> Message:
@@ -140,10 +142,11 @@ def parse_flows(replies: Iterable[Message]) -> Iterator[FlowEntry]:
     for body in _multipart_bodies(replies, _FLOW_STATS):
         offset = 0
         while offset < len(body):
-            length, table, cookie, packets, match_length = _FLOW_ENTRY.unpack_from(body, offset)
+            length, table, priority, cookie, packets, match_length = _FLOW_ENTRY.unpack_from(body, offset)
             match_end = offset + _FLOW_ENTRY.size - 4 + match_length
             instructions = body[match_end + -match_length % 8 : offset + length]
-            yield FlowEntry(table, cookie, body[offset + _FLOW_ENTRY.size : match_end], instructions, packets)
+            match = body[offset + _FLOW_ENTRY.size : match_end]
+            yield FlowEntry(table, cookie, match, instructions, packets, priority)
             offset += max(length, _FLOW_ENTRY.size)
 
 

@@ -26,7 +26,7 @@ from .problems import Kind, Problem
 # Several audits, at which a live controller finds the difference and starts to rewrite its notice.
 TAKEOVER_TIME: Final = 10.0
 # Raise it when the same file gives other flows, so that two versions do not undo each other's.
-_PIPELINE_FORMAT: Final = 1
+_PIPELINE_FORMAT: Final = 2
 _STAMP: Final = METADATA.equals(0)
 _PORT_SHIFT: Final = 48
 
@@ -88,6 +88,10 @@ class Agreement:
     @property
     def stands_by(self) -> bool:
         return self.stamp not in (None, self._file) and bool(self.rivals)
+
+    @property
+    def is_alone(self) -> bool:
+        return not self._others
 
     @property
     def has_other_writer(self) -> bool:

@@ -6,10 +6,10 @@ import logging
 from collections.abc import Iterable, Set
 from typing import Final
 
-from ..openflow import messages
+from ..openflow import messages, stt_port
 from ..openflow.fields import IN_PORT, Field
 from ..openflow.messages import Flow, Message
-from . import pipeline, wide_keys
+from . import pipeline
 from .conversation import Conversation
 from .layout import INSTALLED_COOKIE, OWNER_MASK, flow_cookie
 from .plan import Plan
@@ -27,7 +27,7 @@ class FlowTable:
         self.removed = 0
         self.faults: list[Problem] = []
         self._installed: set[int] | None = None  # cookies; None until the switch has told us
-        self._wide_key_field: Field | None = None
+        self.wide_key_field: Field | None = None
 
     @property
     def is_known(self) -> bool:
@@ -52,13 +52,13 @@ class FlowTable:
         if self._installed is None:
             replies = yield [messages.list_flows(INSTALLED_COOKIE, OWNER_MASK)]
             self._installed = {flow.cookie for flow in messages.parse_flows(replies)}
-            self._wide_key_field = None
+            self.wide_key_field = None
         installed, faults = self._installed, []
-        if any(wide_keys.is_wide(network.key) and network.peers for network in plan.networks):
-            yield from self._map_wide_keys()
-            if self._wide_key_field is None:
-                faults.append(wide_keys.UNMAPPED)
-        flows = [*records, *pipeline.build_flows(plan, self._wide_key_field)]
+        if any(stt_port.is_wide(network.key) and network.peers for network in plan.networks):
+            self.wide_key_field = yield from stt_port.map_option()
+            if self.wide_key_field is None:
+                faults.append(stt_port.UNMAPPED)
+        flows = [*records, *pipeline.build_flows(plan, self.wide_key_field)]
         changes = self._take_changes(name, flows, installed)
         refusals = []
         for start in range(0, len(changes), _MESSAGES_PER_ROUND):
@@ -75,13 +75,6 @@ class FlowTable:
             *(messages.delete_flows(INSTALLED_COOKIE, OWNER_MASK, IN_PORT.equals(port)) for port in deleted),
             *(messages.delete_flows(INSTALLED_COOKIE, OWNER_MASK, out_port=port) for port in reused),
         ]
-
-    def _map_wide_keys(self) -> Conversation[None]:
-        mappings = messages.parse_tlv_mappings((yield [messages.list_tlv_mappings()]))
-        if wide_keys.find_field(mappings) is None and (mapping := wide_keys.choose_mapping(mappings)):
-            replies = yield [messages.add_tlv_mapping(mapping), messages.list_tlv_mappings()]
-            mappings = messages.parse_tlv_mappings(replies)
-        self._wide_key_field = wide_keys.find_field(mappings)
 
     def _take_changes(self, name: str, flows: list[Flow], installed: set[int]) -> list[Message]:
         """Adds before it deletes, and a changed flow replaces its old self, so traffic finds no gap."""

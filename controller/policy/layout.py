@@ -65,6 +65,8 @@ RELEARN_GROUP: Final = 0x53545400
 
 # The top 16 bits of a cookie say whose flow it is.
 OWNER_MASK: Final = 0xFFFF << 48
+# With INSTALLED_COOKIE, this matches all four.
+ALL_OWNERS_MASK: Final = 0xFFFC << 48
 INSTALLED_COOKIE: Final = 0x5354 << 48
 LEARNED_COOKIE: Final = 0x5355 << 48
 NOTICE_COOKIE: Final = 0x5356 << 48

@@ -21,17 +21,28 @@ class LearnedAddress(NamedTuple):
     location: int | Address  # a port number, or a peer
 
 
+def read_address(flow: FlowEntry) -> tuple[int, int]:
+    """Returns the key and the MAC address of a learned flow."""
+    match = parse_fields(flow.match)
+    high, low = (match.get(half.header, 0) for half in layout.MAC_HALVES)
+    return match.get(layout.NETWORK.header, 0), (high << 32 | low) % 2**48
+
+
+def read_location(flow: FlowEntry) -> int | Address:
+    return layout.parse_location(loaded_value(flow.instructions, layout.LEARNED))
+
+
 def parse_learned(flows: Iterable[FlowEntry]) -> list[LearnedAddress]:
     heard, locations = set(), {}
     for flow in flows:
-        match = parse_fields(flow.match)
-        high, low = (match.get(half.header, 0) for half in layout.MAC_HALVES)
-        entry = (match.get(layout.NETWORK.header, 0), (high << 32 | low).to_bytes(8)[2:].hex(":"))
         if flow.table == layout.Table.HEARD:
-            heard.add(entry)
+            heard.add(read_address(flow))
         else:
-            locations[entry] = layout.parse_location(loaded_value(flow.instructions, layout.LEARNED))
-    return [LearnedAddress(*entry, locations[entry]) for entry in sorted(heard & locations.keys())]
+            locations[read_address(flow)] = read_location(flow)
+    return [
+        LearnedAddress(key, mac.to_bytes(6).hex(":"), locations[key, mac])
+        for key, mac in sorted(heard & locations.keys())
+    ]
 
 
 def find_full_ports(plan: Plan, learned: Iterable[LearnedAddress]) -> Iterator[Problem]:

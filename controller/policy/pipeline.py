@@ -21,6 +21,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Final
 
+from ..config import Address
 from ..openflow import fields, messages
 from ..openflow.actions import (
     POP_VLAN,
@@ -36,7 +37,8 @@ from ..openflow.actions import (
 )
 from ..openflow.fields import ETH_DST, ETH_SRC, IN_PORT, VLAN_PRESENT, VLAN_VID
 from ..openflow.messages import Flow
-from . import layout, port_security, probes, wide_keys
+from ..openflow.stt_port import SttPort
+from . import layout, port_security, probes
 from .layout import ARRIVAL, HAD_ROOM, HAS_MOVED, IS_HEARD, LEARNED, MAC, NETWORK, Table
 from .plan import LocalNetwork, Plan, TenantPort
 
@@ -57,7 +59,7 @@ def build_flows(plan: Plan, wide_key_field: fields.Field | None) -> list[Flow]:
         flows += _learning_flows(network)
         flows += _port_flows(network)
         if plan.stt_port is not None:
-            flows += _peer_flows(network, plan.stt_port, wide_key_field)
+            flows += _peer_flows(network, SttPort(plan.stt_port, wide_key_field))
     return sorted(flows, key=lambda flow: (-flow.table, -flow.priority))
 
 
@@ -143,10 +145,7 @@ def _learning_flows(network: LocalNetwork) -> Iterator[Flow]:
 
 def _port_flows(network: LocalNetwork) -> Iterator[Flow]:
     for port in network.ports:
-        match, untag = IN_PORT.equals(port.number), b""
-        if port.vlan:
-            match, untag = match + VLAN_VID.equals(VLAN_PRESENT | port.vlan), POP_VLAN
-        yield _admit(network, port.number, match, untag, is_secured=port.sources is not None)
+        yield admit_port(network, port)
         yield _deliver(network, port.number, _output_to(port))
     to_all = apply(*map(_output_to, network.ports))
     yield Flow(Table.FLOOD_PORTS, 1, NETWORK.equals(network.key), to_all + goto(Table.FLOOD_PEERS))
@@ -158,21 +157,26 @@ def _output_to(port: TenantPort) -> bytes:
     return PUSH_VLAN + set_field(VLAN_VID, VLAN_PRESENT | port.vlan) + output(port.number) + POP_VLAN
 
 
-def _peer_flows(network: LocalNetwork, stt_port: int, wide_key_field: fields.Field | None) -> Iterator[Flow]:
-    key_fields = wide_keys.tunnel_fields(network.key, wide_key_field)
-    if not key_fields or not network.peers:
+def _peer_flows(network: LocalNetwork, stt_port: SttPort) -> Iterator[Flow]:
+    if not stt_port.carries(network.key) or not network.peers:
         return
-    has_key = IN_PORT.equals(stt_port) + b"".join(field.equals(value) for field, value in key_fields)
-    set_key = b"".join(set_field(field, value) for field, value in key_fields)
-    to_peers = []
     for peer in network.peers:
-        location = layout.peer_location(peer)
-        to_peer = set_field(fields.TUN_DST[peer.version], int(peer)) + output(stt_port)
-        to_peers.append(to_peer)
-        yield _admit(network, location, has_key + fields.TUN_SRC[peer.version].equals(int(peer)))
+        yield admit_peer(network, peer, stt_port)
         # A peer's frame for an address believed to be remote floods our ports: it may have moved here.
-        yield _deliver(network, location, set_key + to_peer, _FROM_A_PORT)
-    yield Flow(Table.FLOOD_PEERS, 1, NETWORK.equals(network.key), apply(set_key, *to_peers))
+        yield _deliver(network, layout.peer_location(peer), stt_port.send(network.key, peer), _FROM_A_PORT)
+    to_peers = stt_port.send(network.key, *network.peers)
+    yield Flow(Table.FLOOD_PEERS, 1, NETWORK.equals(network.key), apply(to_peers))
+
+
+def admit_port(network: LocalNetwork, port: TenantPort) -> Flow:
+    match, untag = IN_PORT.equals(port.number), b""
+    if port.vlan:
+        match, untag = match + VLAN_VID.equals(VLAN_PRESENT | port.vlan), POP_VLAN
+    return _admit(network, port.number, match, untag, is_secured=port.sources is not None)
+
+
+def admit_peer(network: LocalNetwork, peer: Address, stt_port: SttPort) -> Flow:
+    return _admit(network, layout.peer_location(peer), stt_port.match(network.key, peer))
 
 
 def _admit(

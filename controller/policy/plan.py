@@ -10,8 +10,9 @@ from typing import Final, NamedTuple
 from ..config import Address, Attachment, Config, Host, Learning
 from ..config.document import quote
 from ..config.model import Prefix, find_clash
-from ..config.patterns import read_pattern
+from ..config.patterns import is_literal
 from ..openflow.messages import LOCAL_PORT
+from ..openflow.stt_port import find_number
 from .database import MAC_LABEL, NETWORK_LABEL, Label
 from .problems import Kind, Problem, name_some
 
@@ -73,24 +74,25 @@ def attach_ports(
     config: Config, host: Host, ports: Mapping[int, str], labels: Mapping[int, Label]
 ) -> Attached:
     """`ports` has the switch's port names by number."""
-    stt_port = None
+    stt_port = find_number(ports, host.stt_port)
     problems = []
     members: dict[str, list[TenantPort]] = {}
     for number, name in sorted(ports.items()):
         if name == host.stt_port:
-            stt_port = number
             continue
         label = labels.get(number, Label())
         entries = config.port_index.find(host.name, name)
         if number == LOCAL_PORT:
             # The bridge's own port leads into the host's stack: no wildcard may hand it to a tenant.
-            entries = [entry for entry in entries if read_pattern(entry.port_pattern).is_literal]
+            entries = [entry for entry in entries if is_literal(entry.port_pattern)]
         if label.network and all(entry.network != label.network for entry in entries):
             entries.append(
                 Attachment(label.network, f"the label {NETWORK_LABEL}", frozenset(), name, None, 0)
             )
         if cause := _find_refusal(config, entries):
-            problems.append(Problem(Kind.PORT_REFUSED, f"port {name} is in no network, because {cause}"))
+            problems.append(
+                Problem(Kind.PORT_REFUSED, f"port {name} is in no network, because {cause}", name)
+            )
             continue
         by_network: dict[str, list[Attachment]] = {}
         for entry in entries:
@@ -153,4 +155,5 @@ def _member_problems(members: Mapping[str, list[TenantPort]]) -> Iterator[Proble
                     f"port {port.name} may send nothing, because network {name} has port security and the "
                     f"port's MAC address is unknown; give `mac` in the file, or external_ids:{MAC_LABEL} "
                     "on a host with `ovsdb`",
+                    port.name,
                 )

@@ -58,7 +58,7 @@ _FROM_NO_ADDRESS: Final = (
 )
 _LINK_LOCAL: Final = (ip_network("169.254.0.0/16"), ip_network("fe80::/10"))
 # Link-local too, but guests trust whoever answers there with their credentials.
-_METADATA_SERVICE: Final = ip_network("169.254.169.254/32")
+_METADATA_SERVICE: Final = (ip_network("169.254.169.254/32"), ip_network("fe80::a9fe:a9fe/128"))
 
 _PASS: Final = apply(resubmit(Table.FIND_SOURCE))
 _BROKE: Final = {
@@ -103,8 +103,8 @@ def _shared_flows() -> Iterator[Flow]:
         yield Flow(Table.CHECK_IP, 2, match, _PASS)
     for prefix in _LINK_LOCAL:
         yield from _allow(2, b"", prefix)
-    for flow in _allow(3, b"", _METADATA_SERVICE):
-        yield flow._replace(instructions=_BROKE["ip"])
+    for prefix in _METADATA_SERVICE:
+        yield from (flow._replace(instructions=_BROKE["ip"]) for flow in _allow(3, b"", prefix))
 
     yield Flow(Table.CHECK_TARGET, 0, b"", _PASS)
     yield Flow(Table.CHECK_TARGET, 1, _ADVERTISEMENT, _BROKE["ip"])
@@ -191,6 +191,7 @@ class Violations:
                 Kind.VIOLATION,
                 f"port {each.port} has sent frames from {'a MAC' if each.rule == 'mac' else 'an IP'} address "
                 f"that is not its own, which the port security of network {each.network} dropped",
+                each.port,
             )
             for each in self._last_seen
             if self._by_cookie and each in self.counts

@@ -16,7 +16,7 @@ from ..openflow import messages
 from ..openflow.actions import apply, learn, move, output, resubmit, set_field
 from ..openflow.fields import ETH_DST, IN_PORT, METADATA, TUN_DST, TUN_ID, TUN_SRC, parse_fields
 from ..openflow.messages import Flow, Message
-from . import wide_keys
+from ..openflow.stt_port import ESCAPE
 from .conversation import Conversation
 from .layout import ADMIT_PRIORITY, ANSWER_COOKIE, OWNER_MASK, Table
 from .plan import Plan
@@ -41,7 +41,7 @@ _FRAME: Final = (_REQUEST.to_bytes(6) + _ANSWER.to_bytes(6) + _LOCAL_ETHERTYPE +
 def choose_key(config: Config) -> int:
     """The highest narrow key that no tenant has."""
     taken = {network.key for network in config.networks.values()}
-    return next(key for key in range(wide_keys.ESCAPE - 1, 0, -1) if key not in taken)
+    return next(key for key in range(ESCAPE - 1, 0, -1) if key not in taken)
 
 
 def build_flows(plan: Plan) -> Iterator[Flow]:

@@ -25,12 +25,16 @@ class Kind(StrEnum):
     MAC_UNKNOWN = auto()
     VIOLATION = auto()
     LIMIT_REACHED = auto()
+    SWITCH_REFUSED = auto()
+    KEY_HELD = auto()
+    FLOWS_SHADOWED = auto()
 
 
 class Problem(NamedTuple):
     kind: Kind
     # The same for as long as the problem lasts, because each new text is logged.
     text: str
+    port: str | None = None
 
 
 def name_some(names: Sequence[str]) -> str:

@@ -13,13 +13,17 @@ from functools import lru_cache
 from typing import Final
 
 from ..config import Config, Host
-from ..openflow.fields import ETH_SRC, IN_PORT, METADATA, TUN_ID, parse_fields
+from ..openflow.fields import ETH_SRC, IN_PORT, METADATA, TUN_ID, parse_fields, reg
 from ..openflow.messages import Flow, FlowEntry
 from .database import Label
+from .key_ledger import KeyUse
 from .layout import Table, digest
 
 # No network can have this name.
 _UNKNOWN_NETWORK: Final = "?"
+# Tells the records of key_ledger.py from the rest, and from each other.
+_KIND: Final = reg(0)
+_USE, _CONTESTED, _CLEARED = 1, 2, 3
 
 
 @lru_cache(maxsize=65536)
@@ -50,6 +54,19 @@ def member_records(network: str, hosts: Iterable[str]) -> Iterator[Flow]:
     return (_record(in_network + TUN_ID.equals(_digest(host))) for host in hosts)
 
 
+def use_record(use: KeyUse) -> Flow:
+    return _record(_about(_USE, use.key) + TUN_ID.equals(use.name) + ETH_SRC.equals(use.ports))
+
+
+def contest_records(key: int, cleared: Iterable[str] = ()) -> list[Flow]:
+    peers = (_record(_about(_CLEARED, key) + TUN_ID.equals(_digest(host))) for host in cleared)
+    return [_record(_about(_CONTESTED, key)), *peers]
+
+
+def _about(kind: int, key: int) -> bytes:
+    return _KIND.equals(kind) + METADATA.equals(key)
+
+
 class Names:
     """The file's names, by digest."""
 
@@ -63,10 +80,22 @@ class Records:
         self.host: str | None = None
         self.has_unsafe_stt_port = False
         self.members: dict[str, set[str]] = defaultdict(set)  # the hosts of each network with `join`
+        self.key_uses: set[KeyUse] = set()
+        self.contested: set[int] = set()
+        self.cleared: dict[int, set[str]] = defaultdict(set)  # peers, by key
         self._labels: dict[tuple[int, int], Label] = {}
         for flow in flows:
             match = parse_fields(flow.match)
             subject, network = match.get(TUN_ID.header, 0), None
+            if kind := match.get(_KIND.header):
+                key = match.get(METADATA.header, 0)
+                if kind == _USE:
+                    self.key_uses.add(KeyUse(key, subject, match.get(ETH_SRC.header, 0)))
+                elif kind == _CONTESTED:
+                    self.contested.add(key)
+                elif subject in names.hosts:
+                    self.cleared[key].add(names.hosts[subject])
+                continue
             if METADATA.header in match:
                 network = names.networks.get(match[METADATA.header], _UNKNOWN_NETWORK)
             if IN_PORT.header in match:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any, Final
 
 from ..config import Address, Attachment, Config, Host, Network
+from ..openflow.messages import LOCAL_PORT
 from .port_security import RULES, Offence
+from .shadows import Shadow
 from .site import HostState, Site
 from .switch import Switch
 
@@ -77,6 +79,7 @@ def _describe_host(host: Host) -> Report:
         "address": str(host.address),
         "stt_port": host.stt_port,
         "ovsdb": host.ovsdb,
+        "connects_from": list(map(str, host.connects_from)),
     }
 
 
@@ -116,8 +119,25 @@ def _describe_switch(site: Site, state: HostState) -> Report:
         "tunnels": switch.tunnels.count if switch else 0,
         "tunnels_down": site.peers_down(switch) if switch else [],
         "ports": _describe_ports(switch) if switch else [],
+        "unassigned_ports": _unassigned_ports(switch) if switch else [],
+        "shadowing_flows": [_describe_shadow(switch, each) for each in switch.shadows] if switch else [],
         "problems": [problem.text for problem in state.problems],
         "problem_kinds": [problem.kind.value for problem in state.problems],
+    }
+
+
+def _unassigned_ports(switch: Switch) -> list[str]:
+    plan = switch.plan
+    taken = {plan.stt_port, LOCAL_PORT, *(port.number for each in plan.networks for port in each.ports)}
+    return sorted(name for number, name in switch.ports.items() if plan.host and number not in taken)
+
+
+def _describe_shadow(switch: Switch, shadow: Shadow) -> Report:
+    return {
+        "table": shadow.table,
+        "priority": shadow.priority,
+        "cookie": hex(shadow.cookie),
+        "ports": sorted(switch.ports[number] for number in shadow.ports if number in switch.ports),
     }
 
 

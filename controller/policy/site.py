@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Set
 from typing import Final, NamedTuple
 
 from ..config import Address, Config, Host, Network
 from ..config.model import MAX_HOSTS_PER_NETWORK
 from . import probes
+from .admission import Admission, Origin, Refusals, describe_unlisted
 from .agreement import ControllerId, digest_file
 from .conversation import Send
 from .database import Database, Databases
+from .key_ledger import KeyLedger, KeyUse
+from .moves import Move, Moves
 from .problems import Kind, Problem, name_some
 from .records import Names, Records
-from .switch import Switch
+from .switch import Identity, Switch
 
 TICK: Final = 1.0
 # After its own start, the controller gives the switches this long before it logs them as missing.
@@ -38,10 +41,19 @@ class HostState(NamedTuple):
 
 
 class Site:
-    def __init__(self, config: Config, now: float, catch_up: Callable[[str, int], None]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        now: float,
+        catch_up: Callable[[str, int], None],
+        is_local: Callable[[Address], bool] = lambda _: False,
+    ) -> None:
         self.now = self._started = now
         self.switches: list[Switch] = []
         self.databases = Databases(catch_up)
+        self.keys = KeyLedger()
+        self.moves = Moves()
+        self._is_local = is_local
         # The networks in which each switch has a port, where that is known.
         self._networks: dict[Switch, tuple[str, frozenset[str]]] = {}
         self._members: tuple[set[str], dict[str, set[str]]] | None = None
@@ -55,17 +67,28 @@ class Site:
         self.probe_key = probes.choose_key(config)
         self.names = Names(config)
         self.host_names = {host.address: host.name for host in config.hosts.values()}
-        self._without_dpid = [host for host in config.hosts.values() if host.dpid is None]
+        self.admission = Admission(config, self._is_local)
+        self._refusals = Refusals()
+        # Their databases tell their dpids.
+        self._without_dpid = [host for host in config.hosts.values() if host.dpid is None and host.ovsdb]
+        self._mac_age = max((network.learning.mac_age for network in config.networks.values()), default=0)
+        self.keys.config_changed(config)
         self.databases.hosts_changed(config.hosts)
         for switch in self.switches:
             switch.config_changed()
 
-    def connected(self, dpid: int, address: str, controller: ControllerId, send: Send) -> Switch:
+    def connected(self, dpid: int, origin: Origin, controller: ControllerId, send: Send) -> Switch:
         """The switch waits for its ports."""
-        switch = Switch(self, dpid, address, controller, send)
+        switch = Switch(self, dpid, origin, controller, send)
+        if not self.admission.find_false_claim(dpid, origin):
+            switch.host = self.config.hosts_by_dpid.get(dpid)
         self._replan_hosts({host.name for host in self._without_dpid if self.databases.dpid(host) == dpid})
         self.switches.append(switch)
         return switch
+
+    def refused(self, host: Host, origin: Origin) -> None:
+        """A switch has claimed to be this host, and may not be."""
+        self._refusals.add(host, origin.address, self.now)
 
     def disconnected(self, switch: Switch) -> None:
         self.switches.remove(switch)
@@ -86,6 +109,9 @@ class Site:
     def time_passed(self, now: float) -> None:
         """Call it every `TICK`."""
         late, self.now = now - self.now - TICK, now
+        self._refusals.time_passed(now)
+        self.moves.time_passed(now, self._mac_age)
+        self._replan_keys(self.keys.time_passed(now))
         for switch in self.switches:
             switch.time_passed(stall=late if late > TICK / 2 else 0.0)
         self._log_problems()
@@ -100,10 +126,41 @@ class Site:
             if switch.host and switch.host.name in names:
                 switch.replan()
 
-    def identify(self, switch: Switch, recorded: str | None) -> tuple[Host | None, bool]:
-        """The switch's host, and whether that is certain. `recorded` is what the switch was before."""
+    def _replan_keys(self, keys: Set[int]) -> None:
+        for switch in self.switches if keys else ():
+            if not keys.isdisjoint(switch.watched_keys):
+                switch.replan()
+
+    def identify(self, switch: Switch, recorded: str | None) -> Identity:
+        """`recorded` is the host that the switch was before."""
+        origin = switch.origin
+        host, is_certain = self._find_claim(switch, recorded)
+        if host is None:
+            problem = describe_unlisted(origin, self.admission.find_hosts(origin))
+            return Identity(unlisted=problem if is_certain else None)
+        if not self.admission.admits(host, origin):
+            self.refused(host, origin)
+            return Identity(is_refused=True)
+        if switch.plan.host is None:
+            self._refusals.withdraw(origin.address)
+        if switch.host is None:
+            # The STT port may have come here from another bridge.
+            self._replan_hosts({host.name})
+        return Identity(host)
+
+    def _find_claim(self, switch: Switch, recorded: str | None) -> tuple[Host | None, bool]:
+        """Returns the host that the switch says it is, and whether that is certain."""
         if host := self.config.hosts_by_dpid.get(switch.dpid):
             return host, True
+        # A host with neither `dpid` nor `ovsdb` is known by its origin, and its bridge by the STT port.
+        match self.admission.find_hosts(switch.origin):
+            case [Host(dpid=None, ovsdb=None) as host] if host.stt_port in switch.ports.values():
+                return host, True
+        if (host := self.config.hosts.get(recorded or "")) and host.dpid is None and not host.ovsdb:
+            # Neither the loss of that port nor a new source address may take a bridge's flows away.
+            others = (each for each in self.switches if each is not switch and each.host == host)
+            if not any(host.stt_port in each.ports.values() and each.is_answering for each in others):
+                return host, True
         dpids = {host.name: self.databases.dpid(host) for host in self._without_dpid}
         claims = [name for name, dpid in dpids.items() if dpid == switch.dpid]
         # Open vSwitch may change a dpid when a port is added, and connects before the database says so.
@@ -111,9 +168,26 @@ class Site:
             claims = [recorded]
         if recorded in claims:
             return self.config.hosts[recorded], True
-        if len(claims) == 1:
-            return self.config.hosts[claims[0]], True
+        admitted = [name for name in claims if self.admission.admits(self.config.hosts[name], switch.origin)]
+        if len(admitted or claims) == 1:
+            return self.config.hosts[(admitted or claims)[0]], True
         return None, not claims and None not in dpids.values()
+
+    def answering_hosts(self) -> set[str]:
+        return {switch.host.name for switch in self.switches if switch.host and switch.is_answering}
+
+    def absent_addresses(self) -> set[Address]:
+        answering = self.answering_hosts()
+        return {address for address, name in self.host_names.items() if name not in answering}
+
+    def keys_seen(self, host: Host, uses: Set[KeyUse], contested: Iterable[int] = ()) -> None:
+        self._replan_keys(self.keys.note(host.name, uses, contested, self.now))
+
+    def addresses_moved(self, moved: Iterable[Move]) -> None:
+        before = self.moves.latest
+        self.moves.add(moved, self.now)
+        for switch in self.switches if self.moves.latest != before else ():
+            switch.follow_moves()
 
     def stands_by(self) -> bool:
         """Whether some switch follows another controller's file."""
@@ -165,7 +239,7 @@ class Site:
 
     def states(self) -> Iterator[HostState]:
         by_host: dict[str | int, list[Switch]] = {name: [] for name in self.config.hosts}
-        for switch in self.switches:
+        for switch in (switch for switch in self.switches if not switch.is_refused):
             is_listed = switch.host and switch.host.name in by_host
             by_host.setdefault(switch.host.name if switch.host and is_listed else switch.dpid, []).append(
                 switch
@@ -173,6 +247,7 @@ class Site:
         by_dpid = defaultdict(list)
         for each in self.config.hosts.values():
             by_dpid[self.databases.dpid(each)].append(each.name)
+        held = self._find_held_keys()
         for key, connections in by_host.items():
             host = self.config.hosts[key] if isinstance(key, str) else None
             # The old connection of a switch that has come back lasts until it times out.
@@ -181,7 +256,29 @@ class Site:
             dpid = latest.dpid if latest else self.databases.dpid(host) if host else None
             problems = [*_duplicates(answering, by_dpid[dpid] if host and dpid else [])]
             problems += self._switch_problems(latest) if latest else [_NOT_CONNECTED]
-            yield HostState(host, dpid, latest, problems + (self.databases.problems(host) if host else []))
+            if host:
+                problems += self._refusals.problems(host) + self.databases.problems(host)
+                problems += [] if answering else held.get(host.name, [])
+            yield HostState(host, dpid, latest, problems)
+
+    def _find_held_keys(self) -> dict[str, list[Problem]]:
+        """By the host that holds them back."""
+        pairs = {
+            (host, network)
+            for switch in self.switches
+            for network, hosts in switch.held_back.items()
+            for host in hosts
+            if network in self.config.networks
+        }
+        found = defaultdict(list)
+        for host, network in sorted(pairs):
+            key = self.config.networks[network].key
+            cause = (
+                f"it holds back key {key} ({key:#x}), which it may still use for another network; it stays "
+                f"out of {network} until it has connected, or {network} has a key that is new"
+            )
+            found[host].append(Problem(Kind.KEY_HELD, cause))
+        return found
 
     def peers_down(self, switch: Switch) -> list[str]:
         return [self.host_names.get(peer) or str(peer) for peer in switch.tunnels.down]
@@ -245,9 +342,12 @@ class Site:
 def _duplicates(connections: list[Switch], hosts: list[str]) -> Iterator[Problem]:
     remedy = "give each bridge its own with `ovs-vsctl set bridge BRIDGE other_config:datapath-id=...`"
     if len(connections) > 1 and len({switch.dpid for switch in connections}) == 1:
-        addresses = name_some([switch.address for switch in connections])
+        addresses = name_some([str(switch.origin.address) for switch in connections])
         yield Problem(
             Kind.DUPLICATE_DPID, f"{len(connections)} connections have this dpid, from {addresses}; {remedy}"
         )
+    elif len(connections) > 1:
+        dpids = name_some([f"{switch.dpid:016x}" for switch in connections])
+        yield Problem(Kind.DUPLICATE_DPID, f"the bridges {dpids} each count as this host; give it a `dpid`")
     elif len(hosts) > 1:
         yield Problem(Kind.DUPLICATE_DPID, f"the hosts {name_some(hosts)} have the same dpid; {remedy}")

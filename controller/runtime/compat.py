@@ -8,8 +8,10 @@ be made before any of our code runs.
 from __future__ import annotations
 
 import importlib
+import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Final
 
 from ..openflow import messages
@@ -39,10 +41,9 @@ App = app_manager.RyuApp if IS_RYU else app_manager.OSKenApp
 class Datapath(_controller.Datapath):  # type: ignore[name-defined,misc]
     """A switch's connection."""
 
-    # Sees each message's type, xid and bytes before the framework does, and says whether it took it.
-    divert: Callable[[int, int, bytearray], bool] | None = None
-
-    def __init__(self, connection: Any, address: Any) -> None:
+    def __init__(self, connection: Any, address: Any, screen: Callable[[int], bool]) -> None:
+        """`screen` gets the dpid before any app does, and says whether the switch may go on."""
+        self.screen = screen
         # Now, since the socket may be closed by the time that an app hears of it.
         self.local_address = connection.getsockname()
         super().__init__(connection, address)
@@ -73,8 +74,29 @@ def patch_framework(serve_forever: Callable[[], None]) -> None:
 
 
 def _parse(datapath: Any, version: int, kind: int, length: int, xid: int, data: bytearray) -> Any:
-    # Another app may make connections of its own, which have no `divert`.
-    divert = getattr(datapath, "divert", None)
-    if divert and divert(kind, xid, data):
+    divert = vars(datapath).get("stt_diversions", {}).get(xid)
+    if divert and divert(kind, data):
+        return None
+    # Ryu's own apps would close the connection of the switch whose dpid this one has taken.
+    is_features = kind == messages.FEATURES_REPLY and isinstance(datapath, Datapath)
+    if is_features and not datapath.screen(int.from_bytes(data[8:16])):
+        hang_up(datapath)
         return None
     return _parser.msg_parser(datapath, version, kind, length, xid, data)
+
+
+def diversions(datapath: Any) -> dict[int, Callable[[int, bytearray], bool]]:
+    """By xid. Each sees a message's type and bytes before the framework, and says whether it took it."""
+    _ofproto_parser.register_msg_parser(messages.VERSION)(_parse)
+    found: dict[int, Callable[[int, bytearray], bool]] = vars(datapath).setdefault("stt_diversions", {})
+    return found
+
+
+def hang_up(datapath: Any) -> None:
+    """Unlike the framework's `close`, this does not wait for the other side."""
+    with suppress(OSError):
+        datapath.socket.shutdown(socket.SHUT_RDWR)
+
+
+def port_names(datapath: Any) -> dict[int, str]:
+    return {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}

@@ -9,7 +9,9 @@ from __future__ import annotations
 import logging
 import socket
 import ssl
-from contextlib import closing, suppress
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Final
@@ -17,8 +19,9 @@ from typing import Any, Final
 from ovs_stt.errors import SttError
 
 from ..config import Config, Endpoint, TlsFiles
+from ..policy.admission import Origin
 from . import server
-from .compat import Datapath, cfg, hub
+from .compat import Datapath, cfg, hang_up, hub
 from .tls import TlsSocket, make_context
 
 _HANDSHAKE_TIMEOUT: Final = 30.0
@@ -27,8 +30,9 @@ _log = logging.getLogger(__name__)
 
 
 class Listener:
-    def __init__(self, config: Config) -> None:
-        """Options on ryu-manager's command line win over the file."""
+    def __init__(self, config: Config, screen: Callable[[Origin, int], bool]) -> None:
+        """Options on ryu-manager's command line win over the file. `screen` may refuse a dpid."""
+        self._screen = screen
         options = cfg.CONF
         options.set_default("ofp_listen_host", str(config.listen.address))
         options.set_default("ofp_tcp_listen_port", config.listen.port)
@@ -60,7 +64,10 @@ class Listener:
     def _serve(self, plain: socket.socket, address: Any) -> None:
         with closing(plain):
             try:
-                datapath = Datapath(self._secure(plain), address)
+                connection = self._secure(plain)
+                origin = _find_origin(connection, address[0])
+                datapath = Datapath(connection, address, partial(self._screen, origin))
+                datapath.origin = origin
             except OSError as error:
                 _log.warning("refused the connection from %s: %s", address[0], error)
                 return
@@ -82,10 +89,11 @@ class Listener:
         return secured
 
 
-def hang_up(datapath: Any) -> None:
-    """Unlike the framework's `close`, this does not wait for the other side."""
-    with suppress(OSError):
-        datapath.socket.shutdown(socket.SHUT_RDWR)
+def _find_origin(connection: socket.socket | TlsSocket, peer: str) -> Origin:
+    address = ip_address(peer.partition("%")[0])
+    # A listener on [::] shows IPv4 peers in this form.
+    address = getattr(address, "ipv4_mapped", None) or address
+    return Origin(address, connection.peer_names() if isinstance(connection, TlsSocket) else frozenset())
 
 
 def _hang_up_unless_known(datapath: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from ovs_stt.errors import SttError
 
-from ..config import Endpoint
+from ..config import Address, Endpoint
 from .compat import hub
 
 _log = logging.getLogger(__name__)
@@ -31,6 +31,16 @@ def bind(endpoint: Endpoint, field: str) -> socket.socket:
             f"`{field}` must be an address of this machine and a free port"
         ) from None
     return server
+
+
+def is_local(address: Address) -> bool:
+    """Whether this machine has the address."""
+    try:
+        with socket.socket(socket.AF_INET6 if address.version == 6 else socket.AF_INET) as probe:
+            probe.bind((str(address), 0))
+    except OSError:
+        return False
+    return True
 
 
 def serve_forever(server: socket.socket, serve: Callable[[socket.socket, Any], None]) -> NoReturn:

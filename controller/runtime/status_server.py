@@ -1,4 +1,4 @@
-"""The read-only HTTP address: /status, /metrics, and /inventory for the preview of a reload."""
+"""The read-only HTTP address: /status, /metrics, /trace, and /inventory for the preview of a reload."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from contextlib import closing, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any, NoReturn
+from urllib.parse import parse_qs
 
 from ..config import Endpoint
 from ..policy.report import Report
@@ -20,8 +21,13 @@ _log = logging.getLogger(__name__)
 
 class StatusServer:
     def __init__(
-        self, endpoint: Endpoint, make_report: Callable[[], Report], make_inventory: Callable[[], Report]
+        self,
+        endpoint: Endpoint,
+        make_report: Callable[[], Report],
+        make_inventory: Callable[[], Report],
+        make_trace: Callable[[str, str], Report],
     ) -> None:
+        self.make_trace = make_trace
         self.make_inventory = make_inventory
         self.make_report = make_report
         self._socket = server.bind(endpoint, "status")
@@ -40,11 +46,13 @@ class _Handler(BaseHTTPRequestHandler):
     timeout = 10
 
     def do_GET(self) -> None:
-        path = self.path.partition("?")[0]
+        path, _, query = self.path.partition("?")
         if path in ("/", "/status"):
             self._answer("application/json", json.dumps(self.server.make_report()).encode() + b"\n")
         elif path == "/inventory":
             self._answer("application/json", json.dumps(self.server.make_inventory()).encode() + b"\n")
+        elif path == "/trace" and len(ports := parse_qs(query).get("port", ())) == 2:
+            self._answer("application/json", json.dumps(self.server.make_trace(*ports)).encode() + b"\n")
         elif path == "/metrics":
             self._answer(metrics.CONTENT_TYPE, metrics.render_metrics(self.server.make_report()))
         else:

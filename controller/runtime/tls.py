@@ -65,6 +65,15 @@ class TlsSocket:
             if not self._fill():
                 raise ConnectionError("the other side hung up")
 
+    def peer_names(self) -> frozenset[str]:
+        """The names in the switch's certificate, in lower case and without the ID that ovs-pki appends."""
+        certificate: Any = self._tls.getpeercert() or {}
+        subject = (entry for entries in certificate.get("subject", ()) for entry in entries)
+        entries = [*subject, *certificate.get("subjectAltName", ())]
+        return frozenset(
+            name.partition(" id:")[0].lower() for kind, name in entries if kind in ("commonName", "DNS")
+        )
+
     def recv(self, size: int) -> bytes:
         while True:
             try:

@@ -48,7 +48,7 @@ class Controller(Service):
         self.process.wait_for(lambda: verdicts() > before, "the reload")
 
     def fetch(self, path: str, method: str = "GET") -> tuple[int, str]:
-        """An HTTP status and body. The file must say `status: 9653`."""
+        """An HTTP status and body."""
         connection = HTTPConnection("127.0.0.1", STATUS_PORT, timeout=DEFAULT_TIMEOUT)
         try:
             with self._host.entered():

@@ -1,5 +1,7 @@
-"""A Python environment with Ryu 4.34 and no os-ken, made by the manual's commands and then kept."""
+"""A Python environment with Ryu 4.34, made by the commands that the manual prints and then kept."""
 
+import re
+import shutil
 import sys
 import sysconfig
 import zlib
@@ -7,27 +9,34 @@ from pathlib import Path
 
 from ovs_stt.lab.process import run_command
 
-_CHECKOUT = Path(__file__).resolve().parents[2]
-_INSTALLS = [
-    ["setuptools==67.6.1", "wheel", "pbr"],
-    ["--no-build-isolation", "ryu==4.34", "ovs", "PyYAML", "prometheus-client"],
-]
+CHECKOUT = Path(__file__).resolve().parents[2]
+_PACKAGES = {"ovs_stt": "ovs_stt", "ovs_stt_controller": "controller"}
+
+
+def printed(language, part):
+    """The one block of docs/ryu.md that holds `part`."""
+    blocks = re.findall(rf"^```{language}\n(.*?)^```", (CHECKOUT / "docs/ryu.md").read_text(), re.M | re.S)
+    (block,) = [block for block in blocks if part in block]
+    return block
 
 
 def find_ryu_manager(cache):
     """Builds the environment in the folder `cache` unless it is there already."""
+    recipe = printed("sh", "prepare_ryu")
     # An environment cannot move, nor change its Python.
-    home = cache / f"{zlib.crc32(repr((cache, sys.version, _INSTALLS)).encode()):08x}"
-    python, complete = str(home / "bin/python"), home / "complete"
-    if not complete.exists():
-        run_command([sys.executable, "-m", "venv", "--clear", str(home)])
-        for arguments in _INSTALLS:
-            run_command([python, "-m", "pip", "install", "--quiet", *arguments], timeout=600)
-        complete.touch()
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
-    for package, folder in [("ovs_stt", "ovs_stt"), ("ovs_stt_controller", "controller")]:
-        link = packages / package
-        link.unlink(missing_ok=True)
-        link.symlink_to(_CHECKOUT / folder)
-    run_command([python, "-m", "ovs_stt_controller.prepare_ryu"])
-    return home / "bin/ryu-manager"
+    identity = (cache, sys.version, recipe, (CHECKOUT / "setup.cfg").read_text())
+    folder = cache / f"{zlib.crc32(repr(identity).encode()):08x}"
+    if not (folder / "complete").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        # A copy, since pip builds in the folder that it installs from.
+        left_out = shutil.ignore_patterns(".*", "build", "dist", "ryu", "tests", "*.egg-info")
+        shutil.copytree(CHECKOUT, folder, ignore=left_out)
+        run_command(["env", "-C", str(folder), "sh", "-ec", recipe], timeout=800)
+        (folder / "complete").touch()
+    else:
+        # What was installed then may be out of date.
+        packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(folder / "ryu")}))
+        for package, source in _PACKAGES.items():
+            shutil.rmtree(packages / package)
+            shutil.copytree(CHECKOUT / source, packages / package)
+    return folder / "ryu/bin/ryu-manager"

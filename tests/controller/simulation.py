@@ -9,6 +9,7 @@ from ovs_stt.bench.simulated_switch import SimulatedSwitch
 from ovs_stt_controller.config import Endpoint
 from ovs_stt_controller.openflow import messages
 from ovs_stt_controller.openflow.messages import Message
+from ovs_stt_controller.policy.admission import Origin
 from ovs_stt_controller.policy.agreement import ControllerId
 from ovs_stt_controller.policy.database import Bridge, Database
 from ovs_stt_controller.policy.probes import BURSTS
@@ -27,10 +28,12 @@ class Simulation:
         self.errors = []  # replies to slip in after the next change of flows
         self._queue = deque()
 
-    def connect(self, dpid, ports, simulated=None):
+    def connect(self, dpid, ports, simulated=None, origin=None):
         """`simulated` is a switch that another controller has, or had."""
         own = ControllerId(Endpoint(ip_address("192.0.2.1"), 6653), self.machine)
-        switch = self.site.connected(dpid, "192.0.2.9", own, lambda sent: self._queue.append((switch, sent)))
+        host = self.site.config.hosts_by_dpid.get(dpid)
+        origin = origin or Origin(host.address if host else ip_address(f"192.0.2.{dpid}"))
+        switch = self.site.connected(dpid, origin, own, lambda sent: self._queue.append((switch, sent)))
         self.simulated[switch] = simulated or SimulatedSwitch(dpid, [], f"192.0.2.{dpid % 256}")
         switch.ports_changed(ports)
         self.settle()

@@ -52,6 +52,25 @@ def send(tenant, *frames):
             raw.send(frame)
 
 
+@contextmanager
+def sending(tenant, frame):
+    """Sends the frame about 500 times a second while the block lasts."""
+    stop = threading.Event()
+    with tenant.socket(socket.AF_PACKET, socket.SOCK_RAW) as raw, ThreadPoolExecutor(1) as pool:
+        raw.bind((tenant.device, 0))
+
+        def run():
+            while not stop.wait(0.002):
+                raw.send(frame)
+
+        running = pool.submit(run)
+        try:
+            yield
+        finally:
+            stop.set()
+            running.result()
+
+
 class Site:
     """Tenants are named like "a-red0". Red and blue have the same IP and MAC addresses."""
 

@@ -1,5 +1,6 @@
 """Where frames end up, on real switches."""
 
+import re
 import time
 
 import pytest
@@ -32,6 +33,7 @@ def test_a_broadcast_goes_once_to_each_host_and_no_further(site):
     assert not [packet for packet in from_b.frames() if packet.endswith(frame)]
 
 
+@pytest.mark.kernel_datapath
 def test_unicast_never_goes_from_a_tunnel_into_a_tunnel(site):
     on_c = new_mac()
     site.expect("c-red0", make_frame(on_c, BROADCAST), ["a-red0", "b-red0"])
@@ -42,6 +44,7 @@ def test_unicast_never_goes_from_a_tunnel_into_a_tunnel(site):
         assert list(received(frame)) == ["a-red0"]
 
 
+@pytest.mark.kernel_datapath
 def test_a_key_is_taken_only_from_the_hosts_of_its_network(site):
     site.reload(WITH_STATUS.replace(", c/red0", ""))
     frames = {case: make_frame(new_mac(), BROADCAST) for case in [("c", 100), ("b", 0x667788), ("b", 100)]}
@@ -69,7 +72,7 @@ def test_keys_that_differ_in_one_bit_are_apart(site, keys):
 
 
 def test_an_ipv6_underlay(site):
-    site.reload(WITH_STATUS.replace("address: 192.0.2.", "address: 2001:db8::"))
+    site.reload(re.sub(r"address: (192.0.2.(\d))", r"address: 2001:db8::\2, connects_from: \1", WITH_STATUS))
     mac = new_mac()
     site.expect("a-blue0", make_frame(mac, BROADCAST), ["b-blue0", "c-blue0"])
     site.expect("b-blue0", make_frame(new_mac(), mac), ["a-blue0"])
@@ -88,6 +91,7 @@ def test_ports_come_and_go_and_an_unlisted_one_is_cut_off(site):
     site.expect("a-blue0", make_frame(new_mac(), mac), ["b-blue0", "c-blue0"])
 
 
+@pytest.mark.kernel_datapath
 def test_a_port_that_changes_network_gets_nothing_more_from_the_old_one(site):
     mac = new_mac()
     site.reload(WITH_STATUS.replace("c/red0", "c/red0, a/spare"))
@@ -202,4 +206,33 @@ def test_a_range_of_ports_takes_in_just_its_numbers(site):
         add_tenant(site, "a", port)
     site.expect("b-red0", make_frame(new_mac(), BROADCAST), ["a-tap15", "c-red0"])
     site.expect("a-tap1", make_frame(new_mac(), BROADCAST), [])
-    assert "means the numbers 10 to 20" in site.controller.log()
+
+
+@pytest.mark.parametrize(
+    "old_host", [pytest.param("connected", marks=pytest.mark.kernel_datapath), "cut off"]
+)
+def test_frames_reach_a_port_that_has_moved_and_sends_nothing(site, old_host):
+    mac, old = new_mac(), add_tenant(site, "b", "blue1")
+    site.expect("b-blue1", make_frame(mac, BROADCAST), ["a-blue0", "b-blue0", "c-blue0"])
+    site.expect("a-blue0", make_frame(new_mac(), mac), ["b-blue1"])
+    site.cut_off("b", old_host == "cut off")
+    try:
+        old.remove()
+        site.hosts["c"].add_tenant("blue1")
+        frame = make_frame(new_mac(), mac)
+        with site.watching() as received:
+            wait_until(lambda: send(site["a-blue0"], frame) or "c-blue1" in received(frame), "a frame")
+            assert not [name for name in received(frame) if "red" in name]
+    finally:
+        site.cut_off("b", False)
+
+
+def test_a_port_whose_address_is_known_is_found_while_its_old_port_remains(site):
+    site.reload(site.with_databases(WITH_STATUS))
+    mac = new_mac()
+    site.expect("b-blue0", make_frame(mac, BROADCAST), ["a-blue0", "c-blue0"])
+    site.wait_for_datapaths()
+    site.hosts["c"].add_tenant("blue1", bridge=None).bridge = "br0"
+    site.hosts["c"].switch.add_port("br0", "blue1", f'external_ids:attached-mac="{mac}"')
+    site.wait_for_members("c", {"red0": "red", "blue0": "blue", "blue1": "blue"})
+    site.expect("a-blue0", make_frame(new_mac(), mac), ["b-blue0", "c-blue0", "c-blue1"])

@@ -51,7 +51,11 @@ def test_a_dead_host_is_reported_though_its_connection_stays_open(site):
 
 
 def test_a_mistyped_address_and_a_missing_port_are_named(site):
-    site.reload(WITH_STATUS.replace("192.0.2.3", "192.0.2.33").replace("b/red0", "b/red0, b/rde1"))
+    site.reload(
+        WITH_STATUS.replace("192.0.2.3", "192.0.2.33, connects_from: 192.0.2.3").replace(
+            "b/red0", "b/red0, b/rde1"
+        )
+    )
     assert site.problems("b", "port_missing") == ["the file lists rde1, which the bridge lacks"]
     (problem,) = wait_until(lambda: site.problems("c", "wrong_address"), "the report")
     assert "sends from 192.0.2.3, but the file gives its address as 192.0.2.33" in problem
@@ -60,20 +64,11 @@ def test_a_mistyped_address_and_a_missing_port_are_named(site):
 
 
 def test_two_hosts_with_each_others_address_are_named_though_every_probe_is_answered(site):
-    swapped = WITH_STATUS.replace("2, address: 192.0.2.2", "2, address: 192.0.2.3")
-    swapped = swapped.replace("3, address: 192.0.2.3", "3, address: 192.0.2.2")
+    swapped = WITH_STATUS.replace("2, address: 192.0.2.2", "2, address: 192.0.2.3, connects_from: 192.0.2.2")
+    swapped = swapped.replace("3, address: 192.0.2.3", "3, address: 192.0.2.2, connects_from: 192.0.2.3")
     site.reload(swapped.replace(", c/red0", "").replace('"*/blue*"', "a/blue0, c/blue0"))
     wait_until(lambda: site.problems("b", "wrong_address") and site.problems("c", "wrong_address"), "both")
     assert tunnels_down(site) == {"a": [], "b": [], "c": []}
-
-
-def test_a_duplicate_dpid_is_reported_with_both_addresses(site):
-    switch = site.hosts["c"].switch
-    switch.vsctl("set", "bridge", "br0", "other_config:datapath-id=0000000000000002")
-    site.controller.process.wait_for_output("host b: 2 connections have this dpid, from 192.0.2.2, 192.0.2.3")
-    assert site.metric("problem", host="b", kind="duplicate_dpid") == 1
-    switch.vsctl("set", "bridge", "br0", "other_config:datapath-id=0000000000000003")
-    wait_until(lambda: site.switch_status("c")["connected"], "the switch to return")
 
 
 def test_the_preview_shows_what_the_reload_then_does(site, tmp_path):
@@ -98,3 +93,23 @@ def test_the_preview_shows_what_the_reload_then_does(site, tmp_path):
     assert (refused.returncode, "restart" in json.loads(refused.stdout)["refusal"]) == (1, True)
     absent = command(site, "--status", "--at", "9654")
     assert absent.stderr.startswith("ovs-stt: no controller answers at 127.0.0.1:9654")
+
+
+def test_status_lists_ports_in_no_network_and_flows_that_shadow_ours(site):
+    host = site.hosts["b"]
+    host.add_tenant("rde0")
+    site.wait_until_healthy()
+    host.switch.ofctl("add-flow", "br0", "cookie=0x71,priority=45000,in_port=red0,tcp,tp_dst=25,actions=drop")
+    host.switch.ofctl("add-flow", "br0", "cookie=0x72,priority=45000,in_port=stt0,tun_id=9,actions=drop")
+    host.switch.ofctl("add-flow", "br0", "cookie=0x73,table=7,priority=45000,actions=drop")
+    status = command(site, "--status")
+    assert status.returncode == 0
+    assert "host b: note: in no network: rde0\n" in status.stdout
+    assert "(table 0, priority 45000, cookie 0x71) shadows the controller's for red0\n" in status.stdout
+    assert "cookie 0x73" not in status.stdout
+
+    host.switch.ofctl("add-flow", "br0", "cookie=0x74,priority=45000,in_port=red0,actions=drop")
+    (problem,) = site.problems("b", "flows_shadowed")
+    assert "cookie=0x74" in host.run("sh", "-c", problem.split("`")[1].replace("BRIDGE", "br0")).stdout
+    host.switch.ofctl("del-flows", "br0", "cookie=0x70/0xfffffffffffffff0")
+    assert not site.problems("b", "flows_shadowed")

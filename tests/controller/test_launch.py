@@ -2,6 +2,7 @@
 
 import json
 import socket
+import sys
 from contextlib import suppress
 from http.client import HTTPConnection
 from pathlib import Path
@@ -9,13 +10,20 @@ from pathlib import Path
 import pytest
 
 from ovs_stt.lab import STT_COMMAND
-from ovs_stt.lab.process import run_command
-from ovs_stt.lab.tools import find_tool
-from tests.controller.ryu_environment import find_ryu_manager
+from tests.controller.ryu_environment import CHECKOUT, find_ryu_manager, printed
 from tests.controller.site import BROADCAST, FILE, WITH_STATUS, Site, make_frame, new_mac
-from tests.support import PATIENCE, wait_until
+from tests.support import PATIENCE, Capture, wait_until
 
 APP = "ovs_stt_controller.app"
+# os-ken has no launcher of its own.
+OS_KEN_MANAGER = """
+from os_ken.base.app_manager import AppManager
+from os_ken import cfg
+import os_ken.controller.controller
+cfg.CONF(args=["--ofp-listen-host=192.0.2.1"])
+print("listening for switches", flush=True)
+AppManager.run_apps(["wire", "os_ken.controller.ofp_handler"])
+"""
 
 # The first test may have to install Ryu.
 pytestmark = pytest.mark.timeout(900)
@@ -47,19 +55,18 @@ def command(request, site):
     return [request.getfixturevalue("ryu_manager"), APP]
 
 
-@pytest.fixture(scope="module")
-def pki(tmp_path_factory):
-    """Certificates as ovs-pki makes them. The impostor's is signed, but not by the switches' CA."""
-    folder = tmp_path_factory.mktemp("pki")
-    ovs_pki = [find_tool("ovs-pki"), f"--dir={folder}/ca", f"--log={folder}/log", "--batch"]
-    run_command([*ovs_pki, "init"])
-    for name, authority in [("controller", "controller"), ("switch", "switch"), ("impostor", "controller")]:
-        run_command(["env", "-C", str(folder), *ovs_pki, "req+sign", name, authority])
-    return folder
-
-
 def environment(site):
     return {"OVS_STT_CONFIG": str(site.controller.path)}
+
+
+def start_as_printed(site, ryu_manager, line):
+    """In a folder that has the file, and the environment under the manual's name."""
+    folder = site.controller.path.parent
+    if not (folder / "ryu").is_symlink():
+        (folder / "ryu").symlink_to(ryu_manager.parents[1])
+    script = f"echo listening for switches; exec env {line}"
+    site.controller.start(["env", "-C", folder, "sh", "-c", script])
+    wait_until(lambda: ":6653" in " ".join(listeners(site)), "the listener")
 
 
 def listeners(site):
@@ -80,14 +87,45 @@ def assert_tenants_work(site):
     assert site.learned("c", "blue")[mac] == "a"
 
 
-def test_ryu_alone_programs_and_reloads(site, ryu_manager):
-    site.controller.start([ryu_manager, APP], environment(site))
+def test_the_manuals_recipe_programs_reloads_and_opens_nothing_else(site, ryu_manager):
+    site.controller.path.write_text(FILE)
+    start_as_printed(site, ryu_manager, printed("sh", f"{APP}\n"))
     site.connect()
     assert_tenants_work(site)
     assert own_listeners(site) == ["127.0.0.1:9653", "192.0.2.1:6653"]
-    site.reload(WITH_STATUS.replace(", c/red0", ""))
+    site.reload(FILE.replace(", c/red0", ""))
     site.expect("a-red0", make_frame(new_mac(), BROADCAST), ["b-red0"])
     assert "Traceback" not in site.controller.process.output()
+
+
+@pytest.mark.parametrize("framework", ["ryu", "beside our app", "os-ken"])
+def test_the_manuals_example_app_carries_frames_under_a_wide_key(site, ryu_manager, framework):
+    source = printed("python", "class Wire")
+    assert source == (CHECKOUT / "examples/wire.py").read_text()
+    folder = site.controller.path.parent
+    (folder / "wire.py").write_text(source)
+    if framework == "os-ken":
+        (folder / "wire.py").write_text(source.replace("ryu.", "os_ken.").replace("RyuApp", "OSKenApp"))
+        site.controller.start([sys.executable, "-c", OS_KEN_MANAGER], {"PYTHONPATH": str(folder)})
+    else:
+        start_as_printed(site, ryu_manager, printed("sh", "wire.py").splitlines()[framework != "ryu"])
+    ends = [site.hosts[host].add_tenant("vm0") for host in "ab"]
+    try:
+        site.connect()
+        wait_until(lambda: all(len(site.flows(host, "cookie=0x1234/-1")) == 2 for host in "ab"), "the flows")
+        frame = make_frame(new_mac(), BROADCAST)
+        with Capture(site.hosts["b"], "eth0", direction="in") as wire:
+            site.expect("a-vm0", frame, ["b-vm0"])
+        (packet,) = [packet for packet in wire.frames() if packet.endswith(frame)]
+        assert packet[-len(frame) - 10 : -len(frame) - 2].hex() == "fedcba9876543210"
+        site.expect("b-vm0", make_frame(new_mac(), BROADCAST), ["a-vm0"])
+        if framework == "beside our app":
+            assert_tenants_work(site)
+        assert all(address.startswith(("127.0.0.1:", "192.0.2.1:")) for address in own_listeners(site))
+        assert "Traceback" not in site.controller.process.output()
+    finally:
+        for end in ends:
+            end.remove()
 
 
 def test_ryu_beside_its_rest_app(site, ryu_manager):
@@ -103,6 +141,12 @@ def test_ryu_beside_its_rest_app(site, ryu_manager):
         answer = connection.getresponse().read()
         connection.close()
         return json.loads(answer or "null")
+
+    # Ryu's own apps close a switch's connection when another comes with its dpid.
+    site.hosts["c"].switch.vsctl("set", "bridge", "br0", "other_config:datapath-id=0000000000000002")
+    wait_until(lambda: site.problems("b", "switch_refused"), "the refusal")
+    site.hosts["c"].switch.vsctl("set", "bridge", "br0", "other_config:datapath-id=0000000000000003")
+    assert "host b: disconnected" not in site.controller.process.output()
 
     rest("POST", "/stats/flowentry/add", {"dpid": 2, "cookie": 0x77, "priority": 1, "match": {}})
     site.reload(WITH_STATUS.replace("key: 100", "key: 101"))
@@ -154,11 +198,21 @@ def test_tls_admits_only_switches_that_the_ca_has_signed(site, command, pki):
 def test_the_default_is_loopback_and_a_failed_start_is_one_message(site, command):
     site.controller.path.write_text(FILE.partition("\n")[2])
     site.controller.start(command, environment(site))
-    assert own_listeners(site) == ["127.0.0.1:6653"]
+    assert own_listeners(site) == ["127.0.0.1:6653", "127.0.0.1:9653"]
     second = site.hosts["a"].run(*command, env=environment(site), check=False)
     assert second.returncode == 1
     assert "cannot listen on 127.0.0.1:6653: Address already in use" in second.stderr.splitlines()[-1]
     assert "Traceback" not in second.stderr
+
+
+def test_a_second_controller_on_the_machine_does_without_the_default_status_address(site):
+    site.controller.start()
+    path = site.controller.path.with_name("second.yaml")
+    path.write_text(FILE.replace(":6653", ":6654"))
+    second = site.hosts["a"].spawn(*STT_COMMAND, "controller", path)
+    second.wait_for_output("listening for switches")
+    assert "going on without a status address" in second.output()
+    second.stop()
 
 
 def test_clients_that_are_not_switches_leave_nothing_behind(site):

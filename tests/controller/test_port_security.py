@@ -8,14 +8,14 @@ from ipaddress import ip_address
 import pytest
 
 from ovs_stt.lab import WaitTimeout
-from tests.controller.site import BROADCAST, WITH_STATUS, Site, make_frame, send
-from tests.support import BOTH_DATAPATHS, exchange_tcp, ping, wait_until
+from tests.controller.site import BROADCAST, WITH_STATUS, make_frame, send
+from tests.support import exchange_tcp, ping, wait_until
 
 OWN, NEIGHBOUR, VRRP = "02:00:00:00:00:01", "02:00:00:00:00:02", "00:00:5e:00:01:07"
 IP, NEIGHBOUR_IP, VIRTUAL_IP = "198.51.100.1", "198.51.100.2", "198.51.100.254"
 IP6, NEIGHBOUR_IP6 = "2001:db8:1::1", "2001:db8:1::2"
 LABEL_SIZE = 32
-SECURED = WITH_STATUS.partition("  c:")[0] + (
+SECURED = WITH_STATUS.partition("networks:")[0] + (
     "networks:\n  red:\n    key: 100\n    port_security: true\n    ports:\n"
     f"      - {{port: a/red0, mac: {VRRP}, ips: [{IP}, {VIRTUAL_IP}, '{IP6}', 10.9.0.0/16]}}\n"
     f"      - {{port: b/red0, mac: '{NEIGHBOUR}'}}\n"
@@ -24,16 +24,16 @@ SECURED = WITH_STATUS.partition("  c:")[0] + (
 )
 
 
-@pytest.fixture(scope="module", params=BOTH_DATAPATHS)
-def site(make_module_lab, request):
-    site = Site(make_module_lab(hosts=2), datapath=request.param)
-    site.controller.path.write_text(site.with_databases(SECURED))
+@pytest.fixture(scope="module")
+def site(running_site):
+    site = running_site
     site.hosts["a"].switch.vsctl("set", "interface", "red0", f'external_ids:attached-mac="{OWN}"')
-    site.controller.start()
-    site.connect()
-    site.wait_until_in_sync()
+    site.reload(site.with_databases(SECURED, keep_dpids=True))
     site.add_marker_flows()
-    return site
+    yield site
+    site.reload(WITH_STATUS)
+    for host, port in [("a", "red0"), ("b", "blue0")]:
+        site.hosts[host].switch.vsctl("clear", "interface", port, "external_ids")
 
 
 def octets(text):
@@ -114,6 +114,8 @@ FOREIGN_IP = {
     "a later IPv6 fragment": icmp6(NEIGHBOUR_IP6, 128, extension=LATER_FRAGMENT),
     "no address, and not DHCP": ipv4("0.0.0.0"),
     "the metadata service": arp(OWN, "169.254.169.254"),
+    "the metadata service over IPv6": icmp6("fe80::a9fe:a9fe", 128),
+    "an advertisement of the metadata service": icmp6("fe80::1", 136, "fe80::a9fe:a9fe", [OWN]),
     "ARP": arp(OWN, NEIGHBOUR_IP),
     "IPv6": icmp6(NEIGHBOUR_IP6, 128),
     "advertisement": icmp6("fe80::1", 136, NEIGHBOUR_IP6, [OWN]),

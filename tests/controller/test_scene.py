@@ -1,20 +1,21 @@
-"""The manual's file, as it stands, on three real switches and on both datapaths."""
+"""Two tenants with the same addresses, on three real switches and on both datapaths."""
 
 import time
 
 import pytest
 
-from tests.controller.site import BROADCAST, FILE, Site, make_frame, new_mac, send
+from tests.controller.site import BROADCAST, make_frame, new_mac, send
 from tests.support import Capture, exchange_tcp, ping, wait_until
 
 COLOURS = ("red", "blue")
 
+pytestmark = pytest.mark.kernel_datapath
+
 
 @pytest.fixture(scope="module")
-def site(make_module_lab, datapath):
-    site = Site(make_module_lab(hosts=3), FILE, datapath)
-    site.controller.start()
-    site.connect()
+def site(running_site):
+    site = running_site
+    site.wait_until_in_sync()
     for colour in COLOURS:
         for one, other in ("ab", "bc", "ca"):
             ping(site[f"{one}-{colour}0"], site[f"{other}-{colour}0"].address)

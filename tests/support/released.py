@@ -28,8 +28,14 @@ def archive():
 
 
 def build():
-    if FOLDER.exists():
-        return
+    if not FOLDER.exists():
+        _unpack()
+    # The name under which it is installed.
+    if not (controller := FOLDER / "ovs_stt_controller").is_symlink():
+        controller.symlink_to("controller")
+
+
+def _unpack():
     FOLDER.parent.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=FOLDER.parent) as scratch:
         tree = Path(scratch, "tree")

@@ -1,10 +1,7 @@
-import contextlib
-import subprocess
-
 import pytest
 
 from ovs_stt.lab import Lab
-from tests.support import BOTH_DATAPATHS, IN_GUEST, released
+from tests.support import BOTH_DATAPATHS
 from tests.support.network import Network
 
 
@@ -19,15 +16,3 @@ def shared_network(request):
 def network(shared_network):
     yield shared_network
     shared_network.reset()
-
-
-@pytest.fixture
-def released_version():
-    released.build()
-
-
-def pytest_collection_finish(session):
-    """A guest has neither git nor a compiler. A failure here comes again in the fixture."""
-    if not IN_GUEST and any("released_version" in item.fixturenames for item in session.items):
-        with contextlib.suppress(subprocess.CalledProcessError, OSError):
-            released.build()
