@@ -26,6 +26,7 @@ COMMANDS: Final = {
     "demo": "build hosts in network namespaces and show STT at work",
     "bench": "measure STT against the bare link and VXLAN",
     "controller": "run the OpenFlow controller for tenant networks",
+    "join": "hand a bridge of this host to the controller",
     "install": "run the daemon or the controller as a systemd service",
     "uninstall": "undo `install`",
     "completion": "print a completion script for a shell",

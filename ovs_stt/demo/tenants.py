@@ -9,19 +9,18 @@ from typing import Final
 
 from ovs_stt.demo.stage import Stage
 from ovs_stt.lab import Host, Lab, Namespace, Tenant, require_tools
-from ovs_stt.lab.controller import STATUS_PORT, Controller, connect_arguments
+from ovs_stt.lab.controller import STATUS_PORT, Controller
 from ovs_stt.linux.sockets import ETH_P_ALL
 
-FILE: Final = f"""\
+FILE: Final = """\
 listen: 192.0.2.1:6653
-status: 127.0.0.1:{STATUS_PORT}
 hosts:
-  a: {{dpid: 1, address: 192.0.2.1}}
-  b: {{dpid: 2, address: 192.0.2.2}}
-  c: {{dpid: 3, address: 192.0.2.3}}
+  a: {address: 192.0.2.1}
+  b: {address: 192.0.2.2}
+  c: {address: 192.0.2.3}
 networks:
-  red:  {{key: 100, ports: [a/red0, b/red0, c/red0]}}
-  blue: {{key: 0x1122334455667788, ports: ["*/blue*"]}}
+  red:  {key: 100, ports: [a/red0, b/red0, c/red0]}
+  blue: {key: 0x1122334455667788, ports: ["*/blue*"]}
 """
 _COLOURS: Final = ("red", "blue")
 _TIMEOUT: Final = 30
@@ -45,10 +44,8 @@ def play(stage: Stage) -> None:
         stage.command(a.name, "ovs-stt", "controller", controller.path)
         controller.start()
         for host in lab.hosts:
-            stage.run(
-                host, "ovs-vsctl", "add-port", "br0", "stt0", "--", "set", "interface", "stt0", "type=stt"
-            )
-            stage.run(host, "ovs-vsctl", *connect_arguments(host.number, "tcp:192.0.2.1:6653"))
+            stage.command(host.name, "ovs-stt", "join", a.address, "--bridge", "br0")
+            stage.show(host.stt("join", a.address, "--bridge", "br0").stdout)
         controller.process.wait_for(
             lambda: all(switch["in_sync"] for switch in controller.status()["switches"]), "the flows"
         )

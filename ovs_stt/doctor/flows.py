@@ -9,7 +9,7 @@ from typing import Final
 
 from ovs_stt.doctor.database import Bridge
 from ovs_stt.doctor.finding import Finding, Level, passed
-from ovs_stt.ovs.flow_count import ANY_FLOW, CONTROLLER_FLOW, count_flows
+from ovs_stt.ovs.bridge_flows import ANY_FLOW, CONTROLLER_FLOW, count_flows
 
 _GUARD_FLOW: Final = (int.from_bytes(b"ovs-stt\0"), 2**64 - 2)
 
@@ -66,14 +66,13 @@ def _no_flows(bridge: Bridge, under_ovn: bool) -> Finding:
         cause = "ovs-vswitchd forgets flows when it restarts. Load them again, or start what installs them."
         fix = f"ovs-ofctl add-flows {name} FILE"
     elif any(controller.connected for controller in bridge.controllers):
-        cause = (
-            f"Its controller ({targets}) is connected, but gives no flows to a dpid that is not in its file."
-        )
+        cause = f"Its controller ({targets}) is connected, but its file lists no host for this bridge."
         fix = (
-            f"ovs-vsctl set bridge {name} other_config:datapath-id=DPID  # 16 hex digits; or correct the file"
+            f"ovs-vsctl set bridge {name} other_config:datapath-id=DPID  # the host's in the file; "
+            "or do as `ovs-stt controller --status` says"
         )
     else:
-        cause = f"It is not connected to its controller ({targets})."
+        cause = f"It is not connected to its controller ({targets}), or is refused by it."
         fix = _START_CONTROLLER
     return Finding(Level.ERROR, "no_flows", f"Bridge {bridge.name} has no flows. {cause}", fix)
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Final
 
-from pyroute2.netlink import NLM_F_ACK, NLM_F_REQUEST, genlmsg
+from pyroute2.netlink import GENL_ID_CTRL, NETLINK_GENERIC, NLM_F_ACK, NLM_F_REQUEST, genlmsg
 from pyroute2.netlink.exceptions import NetlinkError
 from pyroute2.netlink.generic import GenericNetlinkSocket
 
 from ovs_stt.errors import SttError
+from ovs_stt.linux.netlink import Netlink, attribute
 
 # From linux/openvswitch.h.
 _FAMILY: Final = "ovs_vport"
@@ -30,3 +32,14 @@ def remove(name: str) -> None:
             netlink.nlm_request(request, netlink.prid, NLM_F_REQUEST | NLM_F_ACK)
     except NetlinkError as error:
         raise SttError(f"cannot remove {name} ({error}); try `ovs-dpctl del-if ovs-system {name}`") from None
+
+
+def has_kernel_datapath() -> bool:
+    """Asking for the family loads the module, if the kernel has it."""
+    get_family, family_name = bytes([3, 1, 0, 0]), 2
+    with closing(Netlink(NETLINK_GENERIC)) as netlink:
+        try:
+            netlink.request(GENL_ID_CTRL, get_family + attribute(family_name, b"ovs_datapath\0"))
+        except FileNotFoundError:
+            return False
+    return True

@@ -67,6 +67,7 @@ def test_a_bridge_that_has_lost_its_stt_port(host):
 def test_a_dpid_that_is_not_in_the_file(host):
     host.switch.vsctl("set", "bridge", "br0", "other_config:datapath-id=0000000000000009")
     host.switch.ofctl("del-flows", "br0")
+    host.switch.appctl("revalidator/purge")
     assert not can_ping(host.tenants[0], "10.0.0.1")
     finding = wait_until(
         lambda: "DPID" in (seen := found("no_flows", host))["fix"] and seen, "the connection"
@@ -79,6 +80,7 @@ def test_a_controller_that_is_down(host, network):
     controller.stop()
     assert wait_until(lambda: doctor(host).get("controller_disconnected"), "the note")["level"] == "note"
     host.switch.ofctl("del-flows", "br0")
+    host.switch.appctl("revalidator/purge")
     assert not can_ping(host.tenants[0], "10.0.0.1")
     wait_until(lambda: found("no_flows", host)["fix"].startswith("ovs-stt controller FILE"), "the advice")
     controller.start()

@@ -15,7 +15,7 @@ _STEP = re.compile(
     re.MULTILINE | re.DOTALL | re.VERBOSE,
 )
 # A reader takes seconds from one command to the next, and the hosts may need them. These change nothing.
-_MAY_BE_REPEATED = re.compile(r"ping -c 3 |ovs-stt doctor|--status")
+_MAY_BE_REPEATED = re.compile(r"ping -c 3 |ovs-stt doctor|--status|--trace")
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,7 @@ def follow(attempts, datapath, patience):
         command = step.command
         if datapath != "system":
             command = command.replace("add-br br0", f"add-br br0 -- set bridge br0 datapath_type={datapath}")
+            command = command.replace("--bridge br0", f"--bridge br0 --datapath {datapath}")
         deadline = time.monotonic() + (patience if _MAY_BE_REPEATED.search(command) else 0)
         while not step.is_met_by(*(result := attempts[host](command))):
             assert time.monotonic() < deadline, (

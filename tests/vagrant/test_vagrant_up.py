@@ -10,7 +10,7 @@ SHORT_BENCHMARK = ("tcp1", "--seconds", "1", "--rounds", "1")
 def test_the_check_passes_on_the_kernel_datapath(rig):
     output = rig.run("./check", *SHORT_BENCHMARK).stdout
     print(output)
-    assert output.count("ok: ") == 5
+    assert output.count("ok: ") == 6
     assert "genev_sys_" in rig.on("host1", "ovs-dpctl show system@ovs-system").stdout
 
 

@@ -3,6 +3,10 @@
 set -euo pipefail
 
 provision=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+checkout=$(dirname "$(dirname "$provision")")
+# The controller's machine builds the wheel, and serves this folder to the hosts.
+# shellcheck disable=SC2034
+wheels=/var/lib/ovs-stt-lab wheels_port=8000
 
 # Machine 0 is the controller.
 underlay_address() {
@@ -16,25 +20,36 @@ set_hostname() {
     hostname "$1"
 }
 
+# Takes the name of a list in this folder.
 install_packages() {
     local package missing=()
-    for package in "$@"; do
+    while read -r package; do
         [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
-    done
+    done <"$provision/$1"
     if [ ${#missing[@]} != 0 ]; then
         apt-get update
         DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends "${missing[@]}"
     fi
 }
 
-# The same steps as docs/install.md gives for an install with pip.
-install_checkout() {
-    local packages
-    mapfile -t packages <"$provision/packages.txt"
-    install_packages "${packages[@]}"
+prepare_environment() {
+    install_packages packages.txt
     [ -x /opt/ovs-stt/bin/pip ] || python3 -m venv /opt/ovs-stt
-    # An earlier build's files would end up in the wheel, even those deleted from the checkout since.
-    rm -rf /usr/src/ovs-stt/build /usr/src/ovs-stt/*.egg-info
-    /opt/ovs-stt/bin/pip install --quiet --disable-pip-version-check /usr/src/ovs-stt
+}
+
+pip() {
+    /opt/ovs-stt/bin/pip --quiet --disable-pip-version-check "$@"
+}
+
+# Names the wheel's folder, so that a host never takes the build of an earlier checkout.
+source_digest() {
+    (cd "$checkout" && find ovs_stt controller setup.* pyproject.toml -type f ! -name '*.pyc' -print0 |
+        LC_ALL=C sort -z | xargs -0 sha256sum | sha256sum | cut -c 1-16)
+}
+
+# Takes the wheel's folder. The second install is for a changed checkout, which keeps its version.
+install_wheel() {
+    pip install "$1"/*.whl
+    pip install --force-reinstall --no-deps "$1"/*.whl
     ln -sf /opt/ovs-stt/bin/ovs-stt /usr/local/bin/ovs-stt
 }

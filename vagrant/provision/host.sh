@@ -5,19 +5,39 @@
 
 number=$1
 
+# The machines may be provisioned side by side, so the controller's can be behind.
+await_controller() {
+    until "$@" >"$log" 2>&1; do
+        if [ "$SECONDS" -gt 3600 ]; then
+            cat "$log" >&2
+            echo "The machine 'controller' is not ready; run: vagrant rsync && vagrant provision" >&2
+            exit 1
+        fi
+        sleep 5
+    done
+    cat "$log"
+}
+
+log=$(mktemp)
+trap 'rm -f "$log"' EXIT
+
 set_hostname "host$number"
-install_checkout
+prepare_environment
+
+digest=$(source_digest)
+if [ ! -d "$wheels/$digest" ]; then
+    rm -rf "$wheels"
+    await_controller pip download --no-deps --no-index --dest "$wheels/unfinished" \
+        --trusted-host "$(underlay_address 0)" \
+        --find-links "http://$(underlay_address 0):$wheels_port/$digest/" ovs-stt
+    mv "$wheels/unfinished" "$wheels/$digest"
+fi
+install_wheel "$wheels/$digest"
 
 systemctl start openvswitch-switch.service
 ovs-stt install --allow 192.0.2.0/24
-
-ovs-vsctl --may-exist add-br br0 \
-    -- set bridge br0 datapath_type=system fail_mode=secure protocols=OpenFlow13 \
-    other_config:datapath-id="$(printf %016x "$number")"
-ovs-vsctl --may-exist add-port br0 stt0 -- set interface stt0 type=stt
-controller=tcp:$(underlay_address 0):6653
-[ "$(ovs-vsctl get-controller br0)" = "$controller" ] ||
-    ovs-vsctl set-controller br0 "$controller" -- set controller br0 connection_mode=out-of-band max_backoff=1000
+ovs-stt join "$(underlay_address 0)" --bridge br0 --no-wait
+await_controller ovs-stt join "$(underlay_address 0)" --bridge br0
 
 echo "HOST_NUMBER=$number" >/etc/default/lab-tenant
 install -m 755 "$provision/lab-tenant" /usr/local/sbin/
