@@ -141,6 +141,15 @@ def test_a_checksum_that_the_sender_did_not_vouch_for_is_left_to_the_tenant(rig,
     assert (arrival.frame, arrival.vouched_for, arrival.offload) == (frame, False, None)
 
 
+@pytest.mark.parametrize("link", ["tx-off"])
+@pytest.mark.parametrize("verified", [False, True])
+def test_a_frame_in_one_segment_is_vouched_for_only_if_its_sender_verified_it(rig, link, verified):
+    frame = Inner(DATA[:1000], protocol=UDP).finished()
+    header = patched(frame_header(), 1, bytes([verified]))
+    (arrival,) = rig.receive(rig.split(header + frame)).arrivals["red4"]
+    assert (arrival.frame, arrival.vouched_for) == (frame, verified)
+
+
 @pytest.mark.parametrize("link", ["tx-off", "wire"])
 def test_on_damaged_frames_both_receivers_agree(rig, tunnel, link):
     def compared(frames):

@@ -54,9 +54,38 @@ INLINE bool is_hosts_chatter(struct __sk_buff *skb)
 	return !skb->ingress_ifindex && first_byte & 1 && skb->protocol != bpf_htons(ETH_P_ARP);
 }
 
-/* The frame goes on through the TSO device, which segments what STT cannot carry whole. Every frame
- * goes that way, so that none overtakes another.
+/* Whether a GSO frame is plain UDP, whose checksum field holds the seed that an offload expects. */
+GLOBAL int is_seeded_udp(struct __sk_buff *skb)
+{
+	__u32 headers[(IPV6_LEN + UDP_LEN) / 4], ip_length = ip_length_of(skb->protocol);
+	const struct udphdr *udp = (void *)headers + ip_length;
+	bool ipv4 = skb->protocol == IPV4;
+	struct offload offload = {};
+
+	if ((!ipv4 && skb->protocol != IPV6) || peek(skb, ETH_HLEN, headers, sizeof(headers) / 4) ||
+	    (ipv4 ? ((struct iphdr *)headers)->protocol : ((struct ipv6hdr *)headers)->nexthdr) != IPPROTO_UDP)
+		return false;
+	read_offload(skb, &offload);
+	return offload.state == CHECKSUM_PARTIAL && offload.start == ETH_HLEN + ip_length &&
+	       offload.field == checksum_field(IPPROTO_UDP) && bpf_ntohs(udp->len) == skb->len - offload.start &&
+	       udp->check == fold(pseudo_header_sum(headers, ipv4, IPPROTO_UDP, skb->len - offload.start));
+}
+
+/* Each frame reaches `stt_device` by one trip through the backlog, so none overtakes another. The trip removes
+ * the switch's metadata and the tenant's conntrack entry. A GSO frame crosses a device, which cuts it if
+ * STT cannot carry it whole.
  */
+INLINE int queue_for_sending(struct __sk_buff *skb, const struct settings *settings, struct tunnel *tunnel)
+{
+	if (skb->gso_size && is_seeded_udp(skb))
+		tunnel->flags |= UDP_IS_SUMMED;
+	if (save_in_mark(skb, tunnel, SEND))
+		return drop_sent(tunnel->slot, KERNEL_REFUSED);
+	if (!skb->gso_size)
+		return bpf_redirect(settings->plain_ifindex, BPF_F_INGRESS);
+	return bpf_redirect(tunnel->flags & UDP_IS_SUMMED ? settings->plain_ifindex : settings->tso_ifindex, 0);
+}
+
 INLINE int from_metadata_backing(struct __sk_buff *skb)
 {
 	const struct settings *settings = array_entry(&stt_settings, 0);
@@ -79,9 +108,7 @@ INLINE int from_metadata_backing(struct __sk_buff *skb)
 	read_key(skb, &choice, low_half);
 	choose_mark(skb, &tunnel);
 	reason = apply_choice(&tunnel, &choice);
-	if (reason || save_in_mark(skb, &tunnel, SEND))
-		return drop_sent(tunnel.slot, reason ?: KERNEL_REFUSED);
-	return bpf_redirect(settings->tso_ifindex, 0);
+	return reason ? drop_sent(tunnel.slot, reason) : queue_for_sending(skb, settings, &tunnel);
 }
 
 /* For a wide key that `deliver` has not sent through the helper. */

@@ -16,6 +16,8 @@ enum tunnel_flag {
 	DONT_FRAGMENT = 1 << 5,
 	SET_MARK = 1 << 6,
 	LOCAL_BYPASS = 1 << 7,
+	/* Of one frame, never of a port: the kernel has just finished its UDP checksum, from a good seed. */
+	UDP_IS_SUMMED = 1 << 15,
 };
 
 struct path_key {

@@ -77,6 +77,7 @@ struct tcp_header {
 	__be16 urgent;
 };
 
+#define STT_VERIFIED 0x01
 #define STT_PARTIAL 0x02
 #define STT_IPV4 0x04
 #define STT_TCP 0x08

@@ -127,6 +127,8 @@ INLINE int deliver_in_place(struct __sk_buff *skb, struct scratch *scratch)
 	if (adjust_head(skb, -(scratch->segment.payload_start + STT_LEN)) || store(skb, 0, scratch, FRAME, ETH_HLEN) ||
 	    restore_tag(skb, frame_header(scratch)))
 		return drop_received(scratch->port.tunnel.slot, KERNEL_REFUSED);
+	if (frame_header(scratch)->flags & STT_VERIFIED)
+		vouch_for_checksum(skb, scratch);
 	return deliver(skb, scratch, false);
 }
 

@@ -122,9 +122,26 @@ INLINE __u16 finish_offload(struct scratch *scratch, __u32 length)
 	return ~seed;
 }
 
+/* For a datagram of which only the headers are in the buffer. A good checksum tells what the rest sums to. */
+INLINE int send_summed(struct __sk_buff *skb, struct scratch *scratch, __u32 length)
+{
+	const struct inner *inner = &scratch->inner;
+	__u16 l4_sum = 0;
+
+	if (inner->protocol == IPPROTO_UDP)
+		l4_sum = ~fold(pseudo_header_sum(inner_l3(scratch, FRAME), inner->family == IPV4, IPPROTO_UDP,
+						 length - inner->l4));
+	if (!(l4_sum && can_wrap_in_place(skb, scratch, length)) && load_frame(skb, scratch, WHOLE_FRAME, true) < 0)
+		return drop_sent(scratch->tunnel.slot, MALFORMED_FRAME);
+	if (l4_sum)
+		frame_header(scratch)->flags = STT_VERIFIED;
+	return transmit_copy(skb, scratch, length, l4_sum);
+}
+
 INLINE int send_on_path(struct __sk_buff *skb, struct scratch *scratch)
 {
-	int length = load_frame(skb, scratch, skb->gso_size ? HEADERS_ONLY : WHOLE_FRAME, true);
+	bool is_summed = scratch->tunnel.flags & UDP_IS_SUMMED && scratch->offload.state == CHECKSUM_NONE;
+	int length = load_frame(skb, scratch, skb->gso_size || is_summed ? HEADERS_ONLY : WHOLE_FRAME, true);
 
 	if (length < 0)
 		return drop_sent(scratch->tunnel.slot, MALFORMED_FRAME);
@@ -135,6 +152,8 @@ INLINE int send_on_path(struct __sk_buff *skb, struct scratch *scratch)
 		return fits_tso(skb, scratch, length) ? transmit_tso(skb, scratch) : finish_in_kernel(skb, scratch);
 	if (length > STT_MAX_SENT)
 		return drop_sent(scratch->tunnel.slot, TOO_BIG);
+	if (is_summed)
+		return send_summed(skb, scratch, length);
 	if (scratch->offload.state != CHECKSUM_PARTIAL)
 		return transmit_copy(skb, scratch, length, 0);
 	if (!offload_is_plain(skb, scratch, length))

@@ -99,11 +99,11 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct scratch *scratch)
 }
 
 /* Whether the skb holds just the frame, which makes one segment. Its payload can then stay where it is. */
-INLINE bool can_wrap_in_place(struct __sk_buff *skb, const struct scratch *scratch)
+INLINE bool can_wrap_in_place(struct __sk_buff *skb, const struct scratch *scratch, __u32 length)
 {
 	return (scratch->offload.state == CHECKSUM_PARTIAL || scratch->offload.state == CHECKSUM_NONE) &&
 	       !skb->vlan_present && skb->protocol == outer_family(scratch) && !scratch->frame_start &&
-	       scratch->segment.length == scratch->segment.frame_length && STT_LEN + skb->len == scratch->segment.length;
+	       skb->len == length && STT_LEN + length <= segment_room(scratch);
 }
 
 INLINE int wrap_in_place(struct __sk_buff *skb, struct scratch *scratch, __u32 headers)
@@ -139,7 +139,7 @@ INLINE int build_segment(struct __sk_buff *skb, struct scratch *scratch, __u32 l
 	scratch->segment.offset += length;
 	scratch->next_ip_id++;
 	count(TX_SEGMENTS, 1);
-	if (can_wrap_in_place(skb, scratch))
+	if (can_wrap_in_place(skb, scratch, scratch->segment.frame_length - STT_LEN))
 		return wrap_in_place(skb, scratch, headers);
 	return reset_skb(skb, scratch, outer_family(scratch), headers + length) ||
 	       store_behind_headers(skb, scratch, headers, place, length);
