@@ -168,6 +168,8 @@ INLINE int from_helper(struct __sk_buff *skb)
 	skb->tc_index = can_carry_tag(skb) ? skb->vlan_tci | STT_VLAN_PRESENT : 0;
 	if (!skb->mark || (skb->tc_index && bpf_skb_vlan_pop(skb)))
 		return drop(KERNEL_REFUSED);
+	/* The switch remembers one flow mask for each hash, and the frame's next lookup needs another mask. */
+	bpf_set_hash(skb, ~skb->hash);
 	return bpf_redirect(LOOPBACK_IFINDEX, 0);
 }
 
