@@ -118,8 +118,12 @@ def accelerated_vxlan(link: Link, choices: list[Vxlan]) -> Contender:
         choice.add(host, TUNNEL, peer.address)
         host.daemon.start("--accelerate", peer.address, "--no-relay")
 
-    variants = {str(one): partial(_tunnel, link, partial(add_device, one)) for one in choices}
-    return Contender(FAST_VXLAN, variants)
+    def build(choice: Vxlan, stack: ExitStack) -> Route:
+        route = _tunnel(link, partial(add_device, choice), stack)
+        why = partial(route.sender.why_left_alone, TUNNEL, route.plain_address, choice.port)
+        return replace(route, stt_hosts=[], why_left_alone=why)
+
+    return Contender(FAST_VXLAN, {str(one): partial(build, one) for one in choices})
 
 
 def stt(link: Link, mtu: int = MTU) -> Contender:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
@@ -80,7 +81,26 @@ class End:
         return machine.busy_seconds()
 
     def stt_counters(self) -> dict[str, int]:
-        return dict(json.loads(self.shell.run(*STT_COMMAND, "show", "--json").stdout)["counters"])
+        return dict(self.daemon_report()["counters"])
+
+    def daemon_report(self) -> Any:
+        return json.loads(self.shell.run(*STT_COMMAND, "show", "--json").stdout)
+
+    def why_left_alone(self, device: str, peer: str, udp_port: int) -> str:
+        """Empty if the accelerator sends this VXLAN device's large frames to the peer as STT."""
+        accelerator = self.daemon_report()["accelerator"]
+        if not accelerator:
+            return "it was turned off meanwhile"
+        for each in accelerator["left_alone"]:
+            if each["device"] == device:
+                return str(each["problem"])
+        for each in accelerator["peers"]:
+            is_ours = (each["remote"], each["type"], each["udp_port"]) == (peer, "vxlan", udp_port)
+            if is_ours and (each["problem"] or each["counters"]["tx_packets"]):
+                return str(each["problem"] or "")
+        if not accelerator["underlays"]:
+            return "it is outside the listed networks"
+        return "it saw no large TCP frame on a NIC that it serves"
 
     def describe(self, device: str) -> dict[str, Any]:
         """The machine, and the NIC with its queues and offloads."""
@@ -137,6 +157,8 @@ class Route:
     rps: bool = False
     # For the row whose contenders differ in this.
     streams: int = 1
+    # For an accelerated route: why its traffic stayed in the real tunnel, if it did.
+    why_left_alone: Callable[[], str] = str
 
     def steer(self, rps: bool) -> None:
         """With RPS each host receives on its own CPU. Without, a veth receives on the CPU that sent."""

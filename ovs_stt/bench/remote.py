@@ -13,10 +13,12 @@ from typing import Any, TextIO
 
 from ovs_stt.bench.calibration import Contender
 from ovs_stt.bench.channel import Channel, ChannelError
-from ovs_stt.bench.contenders import MTU
-from ovs_stt.bench.end import Route
-from ovs_stt.bench.real_host import ADDRESSES, RealHost, this_host
-from ovs_stt.bench.rounds import BARE, STT, VXLAN
+from ovs_stt.bench.contenders import FITTING_MTU, MTU
+from ovs_stt.bench.end import TRAFFIC_PORTS, Route
+from ovs_stt.bench.real_host import ADDRESSES, DEVICES, VXLAN_PORTS, RealHost, this_host
+from ovs_stt.bench.rounds import BARE, FAST_VXLAN, STT, VXLAN
+from ovs_stt.bench.settings import Settings
+from ovs_stt.bench.traffic import RequestResponse
 from ovs_stt.bench.tunnels import Vxlan
 from ovs_stt.bench.workloads import WORKLOADS, Workload
 from ovs_stt.errors import SttError
@@ -33,6 +35,8 @@ _UNUSED_SECONDS = 600
 _SILENCE_SECONDS = 900
 _REQUESTS = (
     "describe_path",
+    "serves_ports",
+    "start_trial",
     "add_stt",
     "add_vxlan",
     "remove_tunnel",
@@ -148,23 +152,58 @@ class Pair:
 
     def __init__(self, here: RealHost, there: _Served, address: str) -> None:
         self._here, self._there, self._address = here, there, address
+        # These fail if a daemon does not run, before anything is made.
+        self._serve_ports = all([here.serves_ports(), there.ask("serves_ports")])
         self.machines = {"sender": here.describe_path(), "receiver": there.ask("describe_path")}
+        # The workloads name their MTUs for an underlay of 1500.
+        self._extra_mtu = min(machine["mtu"] for machine in self.machines.values()) - MTU
+        here.start_trial()
+        there.ask("start_trial")
+        self._vxlan_port = self._find_vxlan_port()
 
     def contenders(self, workload: Workload) -> list[Contender]:
-        # The workloads name their MTUs for an underlay of 1500.
-        extra = min(machine["mtu"] for machine in self.machines.values()) - MTU
-        choices = [Vxlan(choice.udpcsum, choice.mtu + extra) for choice in workload.vxlan]
+        choices = [Vxlan(one.udpcsum, one.mtu + self._extra_mtu, self._vxlan_port) for one in workload.vxlan]
         contender = partial(Contender, can_steer=False, one_at_a_time=True)
         return [
             contender(BARE, {"": lambda _: Route(self._here, self._there, self._address, apart=True)}),
-            contender(VXLAN, {str(choice): partial(self._vxlan, choice) for choice in choices}),
-            contender(STT, {"": self._stt}),
+            contender(VXLAN, {str(one): partial(self._vxlan, "vxlan", one) for one in choices}),
+            contender(FAST_VXLAN, {str(one): partial(self._accelerated, one) for one in choices}),
+            # A daemon that only accelerates has no STT devices.
+            *([contender(STT, {"": self._stt})] if self._serve_ports else []),
         ]
 
-    def _vxlan(self, choice: Vxlan, stack: ExitStack) -> Route:
-        route = self._tunnel("vxlan", stack)
-        self._here.add_vxlan(choice.udpcsum, choice.mtu)
-        self._there.ask("add_vxlan", choice.udpcsum, choice.mtu)
+    def _find_vxlan_port(self) -> int:
+        """Tried with traffic, since a userspace switch takes a port's packets without holding its socket."""
+        failures = []
+        for port in VXLAN_PORTS:
+            try:
+                with ExitStack() as stack:
+                    route = self._vxlan("vxlan", Vxlan(True, FITTING_MTU + self._extra_mtu, port), stack)
+                    RequestResponse().measure(route, Settings(seconds=0.01))
+                return port
+            except ChannelError:
+                raise
+            except SttError as error:
+                failures.append(f"on UDP {port}, {error}")
+        raise SttError(
+            f"VXLAN does not pass between the hosts; open one of these ports, and TCP {TRAFFIC_PORTS[0]}:"
+            f" {'; '.join(failures)}"
+        )
+
+    def _vxlan(self, kind: str, choice: Vxlan, stack: ExitStack) -> Route:
+        route = self._tunnel(kind, stack)
+        self._here.add_vxlan(kind, choice.udpcsum, choice.mtu, choice.port)
+        self._there.ask("add_vxlan", kind, choice.udpcsum, choice.mtu, choice.port)
+        return route
+
+    def _accelerated(self, choice: Vxlan, stack: ExitStack) -> Route:
+        route = self._vxlan("accelerated", choice, stack)
+        route.why_left_alone = partial(
+            self._here.why_left_alone, DEVICES["accelerated"], self._address, choice.port
+        )
+        # A report brings the daemon up to date with the new device.
+        self._here.stt_counters()
+        self._there.stt_counters()
         return route
 
     def _stt(self, stack: ExitStack) -> Route:

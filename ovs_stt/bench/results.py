@@ -18,6 +18,8 @@ class Series:
     settings: str = ""
     calibration: dict[str, float] = field(default_factory=dict)
     slow_path_share: float | None = None
+    # Why the accelerator did not carry this traffic.
+    left_alone_because: str = ""
     retransmissions: int | None = None
     # The traffic generator's command lines in the last round.
     commands: list[str] = field(default_factory=list)

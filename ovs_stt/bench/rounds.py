@@ -39,6 +39,7 @@ def compare(
         for (series, route), earlier in zip(entries, before, strict=True):
             counted = _stt_counters(route) - earlier
             series.slow_path_share = divide(counted["slow_path_segments"], counted["rx_segments"])
+            series.left_alone_because = route.why_left_alone()
     return [series for series, _ in entries]
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ovs_stt.bench.gain import gain_in_words
 from ovs_stt.bench.report import Report
 from ovs_stt.bench.results import Result, Series, Target
 from ovs_stt.bench.rounds import BARE, VXLAN
@@ -36,7 +37,7 @@ def as_text(report: Report) -> str:
             f"  {_verdict(target)}: {target.subject} = {figure(target.value)}, {bounds(target)}"
             for target in row.targets
         ]
-    return "\n".join([*lines, "", _tally(report)])
+    return "\n".join([*lines, "", _tally(report), *filter(None, [gain_in_words(report)])])
 
 
 def as_markdown(report: Report) -> str:
@@ -56,8 +57,9 @@ def as_markdown(report: Report) -> str:
         markdown_table(["Row", "Measure", "Value", "Target", "Verdict"], "llrll", targets),
         *(f"`{row.name}` failed: {row.error}" for row in report.rows if row.error),
         _tally(report),
+        gain_in_words(report),
     ]
-    return "\n\n".join(blocks)
+    return "\n\n".join(filter(None, blocks))
 
 
 def describe_machine(machine: dict[str, Any]) -> str:
@@ -119,6 +121,8 @@ def _notes(series: Series) -> str:
     notes = [series.settings] if series.settings else []
     if series.slow_path_share is not None:
         notes.append(f"slow path {number(100 * series.slow_path_share)}%")
+    if series.left_alone_because:
+        notes.append(f"left alone, since {series.left_alone_because}")
     if series.retransmissions:
         notes.append(f"{series.retransmissions} retransmitted")
     return "; ".join(notes)

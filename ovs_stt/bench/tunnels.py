@@ -19,15 +19,17 @@ class Vxlan:
 
     udpcsum: bool
     mtu: int
+    port: int = VXLAN_PORT
 
     def __str__(self) -> str:
-        return f"{'udpcsum' if self.udpcsum else 'noudpcsum'}, MTU {self.mtu}"
+        port = f", UDP {self.port}" if self.port != VXLAN_PORT else ""
+        return f"{'udpcsum' if self.udpcsum else 'noudpcsum'}, MTU {self.mtu}{port}"
 
     def add(self, shell: Shell, name: str, remote: str, key: int = KEY) -> None:
         # With one peer there is nothing to learn, and not learning saves VXLAN a lookup.
         shell.run(
             *("ip", "link", "add", name, "mtu", self.mtu, "type", "vxlan", "id", key, "remote", remote),
-            *("dstport", VXLAN_PORT, "nolearning", "udpcsum" if self.udpcsum else "noudpcsum"),
+            *("dstport", self.port, "nolearning", "udpcsum" if self.udpcsum else "noudpcsum"),
         )
 
 

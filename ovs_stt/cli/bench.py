@@ -23,12 +23,14 @@ Number = TypeVar("Number", int, float)
 _EXAMPLES: Final = """\
 examples:
   ovs-stt bench                        bulk TCP on every link profile
+  ovs-stt bench accelerator            VXLAN with the accelerator off and on
   ovs-stt bench rr1 udp64 tcp1-wire    some rows
   ovs-stt bench count                  instructions on the kernel datapath, from a checkout
   ovs-stt bench --all --output result.json --chart result.svg
   ovs-stt bench --load result.json --markdown
 
-between two hosts that run `ovs-stt run`, with one secret in OVS_STT_BENCH_TOKEN:
+what the accelerator gains between two hosts that run `ovs-stt run`, with one secret
+in OVS_STT_BENCH_TOKEN:
   b# ovs-stt bench --serve 192.0.2.2
   a# ovs-stt bench --peer 192.0.2.2
 

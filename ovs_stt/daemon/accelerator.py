@@ -9,7 +9,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Final
+from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 from ovs_stt.daemon.setting import SETTING, Network, parse_networks
 from ovs_stt.engine.accelerator.hooks import remove_leftovers
@@ -31,6 +31,14 @@ _RETRY_SECONDS: Final = 10
 _DATABASE_SECONDS: Final = 2.0
 
 
+class Trial(NamedTuple):
+    """Lets the benchmark compare two tunnel devices of its own, while the host's tunnels stay as they are."""
+
+    peer: Network
+    accelerated_device: str
+    plain_device: str
+
+
 class AcceleratorService:
     def __init__(
         self, rundir: Path, networks: Sequence[Network], allow: Sequence[Network], underlays: Sequence[str]
@@ -42,6 +50,7 @@ class AcceleratorService:
         self._thread = ThreadPoolExecutor(1, "accelerator set-up")
         self._accelerator: Accelerator | None = None
         self._networks: list[Network] = []
+        self._trial: Trial | None = None
         self._setting: str | None = None
         self._error: str | None = None
         self._fault: str | None = None
@@ -56,7 +65,7 @@ class AcceleratorService:
                 await self._in_thread(self._apply, list(self._given))
                 yield
             finally:
-                await self._in_thread(self._apply, [])
+                await self._in_thread(self._switch, [], None)
 
     def responsive(self) -> bool:
         accelerator = self._accelerator
@@ -78,6 +87,10 @@ class AcceleratorService:
             "userspace_ports": _userspace_tunnels(self._rundir) if self._networks else [],
             **_describe(status or AcceleratorStatus()),
         }
+
+    def set_trial(self, trial: Trial | None) -> None:
+        """Blocks until it is in force. Not for the event loop's thread."""
+        self._thread.submit(lambda: self._switch(self._networks, trial)).result()
 
     async def follow_setting(self) -> None:
         await asyncio.gather(self._monitor.run(), self._apply_changes())
@@ -115,14 +128,24 @@ class AcceleratorService:
         return networks
 
     def _apply(self, networks: list[Network]) -> None:
+        self._switch(networks, self._trial)
+
+    def _switch(self, networks: list[Network], trial: Trial | None) -> None:
         """It is loaded only while it is on, since its tables take some 30 MB."""
-        if networks and networks != self._networks:
+
+        def is_chosen(device: str) -> bool:
+            return not trial or (
+                device != trial.plain_device if networks else device == trial.accelerated_device
+            )
+
+        peers = networks or ([trial.peer] if trial else [])
+        if peers and (networks, trial) != (self._networks, self._trial):
             from ovs_stt.engine.accelerator.core import Accelerator
 
             self._accelerator = self._accelerator or Accelerator(self._allow, self._underlays)
-            self._accelerator.set_networks(networks)
-        self._networks = networks
-        if not networks and (accelerator := self._accelerator):
+            self._accelerator.set_networks(peers, is_chosen)
+        self._networks, self._trial = networks, trial
+        if not peers and (accelerator := self._accelerator):
             try:
                 accelerator.drain()
             finally:

@@ -10,6 +10,7 @@ from typing import Any
 
 from ovs_stt import __version__
 from ovs_stt.daemon import logs
+from ovs_stt.daemon.accelerator import Trial
 from ovs_stt.daemon.link_spec import OWNER, parse_link
 from ovs_stt.daemon.report import describe_path
 from ovs_stt.daemon.report_text import render_brief, render_ports, render_report
@@ -22,12 +23,17 @@ log = logging.getLogger(__name__)
 
 class Commands:
     def __init__(
-        self, engine: Callable[[], Engine], report: Callable[[], dict[str, Any]], stop: Callable[[], None]
+        self,
+        engine: Callable[[], Engine],
+        report: Callable[[], dict[str, Any]],
+        stop: Callable[[], None],
+        set_trial: Callable[[Trial | None], None],
     ) -> None:
         """`engine` may block while it starts one, or raise an SttError."""
         self._engine = engine
         self._report = report
         self._stop = stop
+        self._set_trial = set_trial
         self.table = {
             "exit": Command(self._exit),
             "list-commands": Command(self._list_commands),
@@ -39,6 +45,10 @@ class Commands:
             "stt/show": Command(self._show, "[NAME]", blocks=True),
             "stt/show-brief": Command(self._show_brief, "[NAME]", blocks=True),
             "stt/show-json": Command(self._show_json, "[NAME]", blocks=True),
+            "stt/trial-end": Command(self._trial_end, blocks=True),
+            "stt/trial-start": Command(
+                self._trial_start, "PEER ACCELERATED_DEVICE PLAIN_DEVICE", blocks=True
+            ),
             "version": Command(lambda: f"ovs-stt {__version__}\n"),
             "vlog/list": Command(logs.list_levels),
             "vlog/set": Command(logs.set_levels, "[MODULE][:LEVEL]..."),
@@ -77,6 +87,18 @@ class Commands:
         except ValueError as error:
             raise SttError(str(error)) from None
         return json.dumps(describe_path(self._engine().probe_path(*addresses))) + "\n"
+
+    def _trial_start(self, peer: str, accelerated_device: str, plain_device: str) -> str:
+        try:
+            network = ipaddress.ip_network(ipaddress.ip_address(peer))
+        except ValueError as error:
+            raise SttError(str(error)) from None
+        self._set_trial(Trial(network, accelerated_device, plain_device))
+        return ""
+
+    def _trial_end(self) -> str:
+        self._set_trial(None)
+        return ""
 
     def _show(self, name: str | None = None) -> str:
         report = self._report_on(name)

@@ -78,7 +78,9 @@ class Daemon:
             await undo.enter_async_context(self._ports.serving())
             await undo.enter_async_context(self._accelerator.serving())
 
-            commands = Commands(self._ports.engine, self._report, self._stopping.set).table
+            commands = Commands(
+                self._ports.engine, self._report, self._stopping.set, self._accelerator.set_trial
+            ).table
             jobs.append(
                 functools.partial(serve, control, functools.partial(unixctl.handle_connection, commands))
             )

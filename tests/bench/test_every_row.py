@@ -14,6 +14,7 @@ TUNNELS = ["bare link", "VXLAN", "STT"]
 # The rows left out differ from one of these only in a number or in the profile.
 CONTENDERS = {
     "tcp1-tso": TUNNELS,
+    "accelerator-modern": ["bare link", "VXLAN", "VXLAN, accelerated"],
     "queues-wire": [
         f"{name}, {work}"
         for name in ("bare link", "STT")
@@ -57,6 +58,10 @@ def test_the_engine_saw_the_segments_of_the_stt_contenders_alone(rows, name):
     for series in rows[name]["series"]:
         sends_segments = series["contender"].startswith("STT") and "bypass" not in series["contender"]
         assert (series["slow_path_share"] is not None) == sends_segments, series["contender"]
+
+
+def test_a_row_says_why_the_accelerator_stood_aside(rows):
+    assert "offloads the tunnel" in rows["accelerator-modern"]["series"][2]["left_alone_because"]
 
 
 def test_vxlan_runs_at_the_best_of_its_four_settings(rows):

@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from ovs_stt.bench.report import Report
-from ovs_stt.bench.results import Result
-from ovs_stt.bench.table import number
-from tests.bench.support import judged, ovs_stt, row
+from ovs_stt.bench.results import Result, Series
+from ovs_stt.bench.rounds import FAST_VXLAN
+from ovs_stt.bench.table import as_markdown, as_text, number
+from tests.bench.support import MACHINE, judged, ovs_stt, row
 
 SVG = "{http://www.w3.org/2000/svg}"
 
@@ -69,6 +70,22 @@ def test_a_failed_row_and_a_busy_machine_are_reported(report, saved):
     done = ovs_stt("bench", "--load", saved)
     assert done.returncode == 1
     assert "failed: STT: no answer" in done.stdout and "Other work kept 1.2 cores busy" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("accelerated", "words"),
+    [
+        (Series(FAST_VXLAN, [24], {"sender": [50]}), "is 3.0 times as fast and needs 75% less CPU time"),
+        (Series(FAST_VXLAN, [8.1], {"sender": [100]}), "is about as fast and needs 50% less CPU time"),
+        (Series(FAST_VXLAN, [6], {"sender": [300]}), "is 25% slower and needs 50% more CPU time"),
+        (Series(FAST_VXLAN, [9], left_alone_because="IPsec protects its traffic"), "You gain nothing"),
+    ],
+)
+def test_a_run_between_two_hosts_ends_with_the_gain(report, accelerated, words):
+    report.rows[0].series.append(accelerated)
+    assert as_text(report).splitlines()[-1].startswith("Targets")
+    report.machines = {"sender": MACHINE, "receiver": MACHINE}
+    assert words in as_text(report).splitlines()[-1] == as_markdown(report).splitlines()[-1]
 
 
 def test_numbers_keep_three_digits():

@@ -88,7 +88,7 @@ def test_modules_that_the_manual_and_the_units_name(name):
 def test_control_commands_and_log_modules():
     commands = "list-commands version exit vlog/list vlog/set "
     commands += "stt/show stt/show-json stt/link-add stt/link-del stt/path"
-    assert lacking(commands, Commands(None, dict, list).table) == []
+    assert lacking(commands, Commands(None, dict, list, print).table) == []
     assert lacking("cli engine vport", logs.list_levels().split()) == []
 
 

@@ -12,7 +12,7 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Final
 
@@ -98,9 +98,16 @@ class Accelerator:
         sources = self._host.notifications, self._host.ipsec.notifications, self._device_news
         self._worker.start([*sources, self._usage, self._heard])
 
-    def set_networks(self, networks: Collection[Network]) -> None:
-        """The peers in networks that go are told to stop, and their last frames are still taken."""
+    def set_networks(
+        self, networks: Collection[Network], is_chosen: Callable[[str], bool] | None = None
+    ) -> None:
+        """The peers in networks that go are told to stop, and their last frames are still taken.
+
+        `is_chosen` picks the tunnel devices by name, from now on.
+        """
         with self._lock, explained("set up the accelerator"):
+            if is_chosen:
+                self._devices.is_chosen, self._must_read_devices = is_chosen, True
             until = time.monotonic() + DRAIN_SECONDS
             self._draining |= dict.fromkeys(set(self._networks) - set(networks), until)
             self._networks = networks

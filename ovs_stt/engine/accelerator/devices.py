@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import logging
 import time
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Final
 
 from ovs_stt.engine.accelerator import layout, survey
@@ -38,6 +38,8 @@ class Devices:
         # By ifindex: until when a device that is no underlay any more still takes frames.
         self._leaving: dict[int, float] = {}
         self.left_alone: dict[str, Reason] = {}
+        # Given a tunnel device's name. The others are as good as absent.
+        self.is_chosen: Callable[[str], bool] = lambda _: True
 
     @property
     def names(self) -> list[str]:
@@ -59,7 +61,8 @@ class Devices:
         host = self._host
         reasons: dict[str, Reason] = {}
         self._hooks.qdiscs = Qdiscs(host.netlink)
-        self._tunnels = survey.find_tunnels(host.netlink, self._hooks.qdiscs, host.links)
+        found = survey.find_tunnels(host.netlink, self._hooks.qdiscs, host.links)
+        self._tunnels = [each for each in found if self.is_chosen(each.link.name)]
         self._publish_ports()
         self._choose_underlays(underlays, reasons)
         wanted = [Place(ifindex, RECEIVER) for ifindex in (*self._underlays, *self._leaving)]
