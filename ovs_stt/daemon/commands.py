@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import ipaddress
 import json
 import logging
@@ -12,10 +13,11 @@ from ovs_stt import __version__
 from ovs_stt.daemon import logs
 from ovs_stt.daemon.accelerator import Trial
 from ovs_stt.daemon.link_spec import OWNER, parse_link
+from ovs_stt.daemon.ports import PortService
 from ovs_stt.daemon.report import describe_path
 from ovs_stt.daemon.report_text import render_brief, render_ports, render_report
 from ovs_stt.daemon.unixctl import Command
-from ovs_stt.engine import DROP_REASONS, Engine
+from ovs_stt.engine import DROP_REASONS
 from ovs_stt.errors import SttError
 
 log = logging.getLogger(__name__)
@@ -24,24 +26,22 @@ log = logging.getLogger(__name__)
 class Commands:
     def __init__(
         self,
-        engine: Callable[[], Engine],
+        ports: PortService,
         report: Callable[[], dict[str, Any]],
         stop: Callable[[], None],
         set_trial: Callable[[Trial | None], None],
     ) -> None:
-        """`engine` may block while it starts one, or raise an SttError."""
-        self._engine = engine
+        self._ports = ports
         self._report = report
         self._stop = stop
         self._set_trial = set_trial
+        on_engine = functools.partial(Command, blocks=True, prepare=lambda: ports.start())
         self.table = {
             "exit": Command(self._exit),
             "list-commands": Command(self._list_commands),
-            "stt/link-add": Command(
-                self._link_add, "NAME {remote IP key N [OPTION VALUE]... | external}", blocks=True
-            ),
-            "stt/link-del": Command(self._link_del, "NAME", blocks=True),
-            "stt/path": Command(self._path, "PEER [LOCAL]", blocks=True),
+            "stt/link-add": on_engine(self._link_add, "NAME {remote IP key N [OPTION VALUE]... | external}"),
+            "stt/link-del": on_engine(self._link_del, "NAME"),
+            "stt/path": on_engine(self._path, "PEER [LOCAL]"),
             "stt/show": Command(self._show, "[NAME]", blocks=True),
             "stt/show-brief": Command(self._show_brief, "[NAME]", blocks=True),
             "stt/show-json": Command(self._show_json, "[NAME]", blocks=True),
@@ -64,20 +64,20 @@ class Commands:
 
     def _link_add(self, name: str, *words: str) -> str:
         spec = parse_link(name, words)
-        if existing := self._engine().ports().get(name):
+        if existing := self._ports.engine.ports().get(name):
             remedy = f"ovs-stt link del {name}" if existing.owner == OWNER else f"ovs-vsctl del-port {name}"
             raise SttError(f"port {name} already exists: choose another name, or first run `{remedy}`")
-        self._engine().set_port(spec)
+        self._ports.engine.set_port(spec)
         log.info("added link %s: %s", name, " ".join(words))
         return ""
 
     def _link_del(self, name: str) -> str:
-        spec = self._engine().ports().get(name)
+        spec = self._ports.engine.ports().get(name)
         if spec is None:
             raise _no_such_port(name)
         if spec.owner != OWNER:
             raise SttError(f"port {name} belongs to Open vSwitch: delete it with `ovs-vsctl del-port {name}`")
-        self._engine().remove_ports([name])
+        self._ports.engine.remove_ports([name])
         log.info("deleted link %s", name)
         return ""
 
@@ -86,7 +86,7 @@ class Commands:
             addresses = [ipaddress.ip_address(text) for text in (peer, local) if text is not None]
         except ValueError as error:
             raise SttError(str(error)) from None
-        return json.dumps(describe_path(self._engine().probe_path(*addresses))) + "\n"
+        return json.dumps(describe_path(self._ports.engine.probe_path(*addresses))) + "\n"
 
     def _trial_start(self, peer: str, accelerated_device: str, plain_device: str) -> str:
         try:

@@ -7,7 +7,6 @@ import contextlib
 import enum
 import logging
 from collections.abc import AsyncIterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -60,7 +59,7 @@ class PortService:
         async with self._undo:
             self._undo.enter_context(self._stand_ins)
             if self._start is Start.AT_ONCE or (self._start is Start.ON_DEMAND and self._was_in_use()):
-                await self._ensure_started()
+                await self.start()
             else:
                 check_host()
                 self._stand_in(for_relay=self._start is Start.ON_DEMAND)
@@ -70,7 +69,7 @@ class PortService:
         if not self._running:
             await self._is_demanded.wait()
             with contextlib.suppress(SttError):
-                await self._ensure_started()
+                await self.start()
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
             try:
@@ -80,11 +79,29 @@ class PortService:
                 # The switch depends on this process, so a fault in a chore must not end it.
                 log.exception("cannot look at the keys that match no port")
 
+    @property
     def engine(self) -> Engine:
-        """For the commands' thread. Starts the engine if need be."""
+        """Only after `start`."""
+        assert self._running
+        return self._running[0]
+
+    async def start(self) -> None:
+        """Does nothing if it runs already."""
         if self._start is Start.NEVER:
             raise SttError("this daemon only accelerates: for STT ports, run it without --no-relay")
-        return asyncio.run_coroutine_threadsafe(self._ensure_started(), self._loop).result()
+        async with self._starting:
+            if self._running:
+                return
+            self._stand_ins.close()
+            try:
+                self._running = await self._open()
+            except SttError as error:
+                if self._start is Start.ON_DEMAND and not self._was_in_use():
+                    self._failure = f"cannot serve STT ports: {error}"
+                    self._stand_in(for_relay=False)
+                raise
+            finally:
+                self._is_demanded.set()
 
     def status(self) -> EngineStatus:
         if not self._running:
@@ -136,26 +153,10 @@ class PortService:
             self._loop.add_reader(listener, self._is_demanded.set)
             self._stand_ins.callback(self._loop.remove_reader, listener)
 
-    async def _ensure_started(self) -> Engine:
-        async with self._starting:
-            if not self._running:
-                self._stand_ins.close()
-                try:
-                    self._running = await self._open()
-                except SttError as error:
-                    if self._start is Start.ON_DEMAND and not self._was_in_use():
-                        self._failure = f"cannot serve STT ports: {error}"
-                        self._stand_in(for_relay=False)
-                    raise
-                self._is_demanded.set()
-            return self._running[0]
-
     async def _open(self) -> tuple[Engine, Adapter]:
         async with contextlib.AsyncExitStack() as undo:
-            # Not in the commands' thread, which may be waiting for it.
-            with ThreadPoolExecutor(1, "start") as thread:
-                engine = await self._loop.run_in_executor(thread, Engine.start, self._allow, self._underlays)
-            # In the commands' thread, so that it follows a command that is under way.
+            engine = await asyncio.to_thread(Engine.start, self._allow, self._underlays)
+            # In the same thread, so that it follows a command that is under way.
             undo.push_async_callback(asyncio.to_thread, engine.close)
             adapter = Adapter(engine, self._rundir)
             await undo.enter_async_context(adapter.serving())

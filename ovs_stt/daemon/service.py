@@ -79,7 +79,7 @@ class Daemon:
             await undo.enter_async_context(self._accelerator.serving())
 
             commands = Commands(
-                self._ports.engine, self._report, self._stopping.set, self._accelerator.set_trial
+                self._ports, self._report, self._stopping.set, self._accelerator.set_trial
             ).table
             jobs.append(
                 functools.partial(serve, control, functools.partial(unixctl.handle_connection, commands))

@@ -10,7 +10,7 @@ import asyncio
 import inspect
 import json
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 
 from ovs_stt.daemon.server import MAX_REQUEST_BYTES, Client
@@ -27,6 +27,8 @@ class Command:
     usage: str = ""
     # Whether it may wait for the engine, and so must run off the event loop.
     blocks: bool = False
+    # Awaited first, on the event loop. It may raise an SttError.
+    prepare: Callable[[], Awaitable[None]] | None = None
 
 
 async def handle_connection(commands: Mapping[str, Command], client: Client) -> None:
@@ -56,6 +58,8 @@ async def _execute(commands: Mapping[str, Command], name: str, arguments: list[o
     except TypeError:
         raise SttError(f"usage: {name} {command.usage}".rstrip()) from None
     try:
+        if command.prepare:
+            await command.prepare()
         if command.blocks:
             return await asyncio.to_thread(command.handler, *arguments)
         return command.handler(*arguments)

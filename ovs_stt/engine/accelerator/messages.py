@@ -108,5 +108,7 @@ def _listen(sockets: contextlib.ExitStack, family: int, filter_fd: int) -> int:
             return 0
         raise
     listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_BPF, filter_fd)
+    # Otherwise NAT's input hook takes a steered packet off the socket again.
+    listener.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
     listener.listen()
     return int(listener.getsockname()[1])

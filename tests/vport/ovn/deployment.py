@@ -6,11 +6,10 @@ a1     b1     c1     west, 10.1.0.0/24 and fd00:1::/64
 """
 
 import shlex
-from collections.abc import Callable
 from contextlib import contextmanager
-from typing import NamedTuple
 
 from tests.support import ping, report, wait_until
+from tests.support.overlay import accelerate, count, exchange_as_stt
 from tools.ovn import Ovn
 
 SWITCHES = {1: "west", 2: "east"}
@@ -20,35 +19,24 @@ def _wide_keys_work(status):
     return bool(status["wide_keys"]) and all(target["works"] for target in status["wide_keys"])
 
 
-def _peers_are_accelerated(status):
-    peers = (status["accelerator"] or {}).get("peers", ())
-    return sum((peer["state"], peer["reason"]) == ("accelerated", None) for peer in peers) >= 2
-
-
-class Transport(NamedTuple):
-    encapsulation: str
-    accelerated_networks: str
-    # Whether a host, as it reports itself, is ready to send and receive STT.
-    is_ready: Callable
-    # When the emulator stalls, an accelerator's lease may end, and some frames take the real tunnel.
-    least_share: float
-
-
-TRANSPORTS = {
-    "stt": Transport("stt", "", _wide_keys_work, 1),
-    "accelerated": Transport("geneve", "192.0.2.0/24,2001:db8::/64", _peers_are_accelerated, 0.5),
-}
+# A flow must be that long to be sure of going as STT under the accelerator.
+_BULK_BYTES = 100_000
 
 
 class Deployment:
-    def __init__(self, lab):
+    def __init__(self, lab, transport):
+        """With "stt" the ports are STT. With "accelerated" they are Geneve, on switches with no relay."""
         self.lab = lab
+        self._is_accelerated = transport == "accelerated"
+        self._encapsulation = "geneve" if self._is_accelerated else "stt"
         self.a, self.b, self.c = self.hosts = lab.hosts
         self.ovn = Ovn(lab)
-        self._in_use = self._transport = None
+        self._in_use = None
         for host in self.hosts:
-            host.switch.start("system")
-        lab.each(lambda host: self.ovn.add_chassis(host, "stt"))
+            host.switch.start("system", relay=not self._is_accelerated)
+        if self._is_accelerated:
+            lab.each(accelerate)
+        lab.each(lambda host: self.ovn.add_chassis(host, self._encapsulation))
         commands = ["lr-add router"]
         for number, switch in SWITCHES.items():
             addresses = f"02:00:00:00:0{number}:fe 10.{number}.0.254/24 fd00:{number}::fe/64"
@@ -80,17 +68,18 @@ class Deployment:
         words = [word for command in commands for word in ("--", *shlex.split(command))]
         return self.ovn.nbctl("--wait=hv", *words)
 
-    def use(self, name, ipv6=False):
-        self._transport = transport = TRANSPORTS[name]
-        if self._in_use != (name, ipv6):
+    def use(self, ipv6=False):
+        """Returns once the hosts send STT over that underlay."""
+        if self._in_use != ipv6:
             self._in_use = None
-            self.encapsulate(dict.fromkeys(self.hosts, transport.encapsulation), ipv6)
-            setting = f'other_config:stt-accelerate="{transport.accelerated_networks}"'
-            self.lab.each(lambda host: host.switch.vsctl("set", "open_vswitch", ".", setting))
+            self.encapsulate(dict.fromkeys(self.hosts, self._encapsulation), ipv6)
             ping(self.a1, self.b1.address)
-            self._in_use = name, ipv6
-        for host in self.hosts:
-            wait_until(lambda host=host: transport.is_ready(report(host)), f"STT on {host.name}")
+            self._in_use = ipv6
+        if self._is_accelerated:
+            for peer in self.b1, self.c1:
+                exchange_as_stt(self.a1, peer, peer.address)
+        else:
+            wait_until(lambda: all(_wide_keys_work(report(host)) for host in self.hosts), "wide keys")
 
     def encapsulate(self, offers, ipv6=False):
         """Sets each chassis's ovn-encap-type, and waits for the tunnels that OVN then chooses."""
@@ -119,8 +108,13 @@ class Deployment:
         """Checks that a host has sent so much as STT meanwhile."""
 
         def sent():
+            if self._is_accelerated:
+                return count(sender, "tx_bytes")
             return sum(peer["tx_bytes"] for peer in report(sender)["peers"])
 
+        if self._is_accelerated:
+            # When the emulator stalls, a lease may end, and some frames take the real tunnel.
+            least_bytes = least_bytes / 4 if least_bytes >= _BULK_BYTES else 0
         before = sent()
         yield
-        assert sent() - before >= least_bytes * self._transport.least_share
+        assert sent() - before >= least_bytes

@@ -3,18 +3,19 @@
 import pytest
 
 from tests.support import exchange_all, exchange_tcp, ping, report, wait_until
-from tests.support.network import await_switch, devices
+from tests.support.network import devices
 from tests.support.steady_ping import SteadyPing
 
 pytestmark = [pytest.mark.guest("12", "13"), pytest.mark.optin]
 
+ONLY_STT = pytest.mark.parametrize("deployment", ["stt"], indirect=True)
 SIZE = 200_000
 OUTSIDE = "203.0.113.100"
 
 
-def test_an_ipv6_underlay(shared_deployment, transport):
-    site = shared_deployment
-    site.use(transport, ipv6=True)
+def test_an_ipv6_underlay(deployment):
+    site = deployment
+    site.use(ipv6=True)
     with site.over_stt(site.a, 2 * SIZE):
         exchange_all(site.a1, site.a1.addresses, site.b2, site.b2.addresses, SIZE)
 
@@ -45,12 +46,12 @@ def add_gateways(site):
 
 
 @pytest.fixture(scope="module")
-def outside(shared_deployment):
-    yield add_gateways(shared_deployment)
-    shared_deployment.nbctl("lr-nat-del router", "lrp-del router-public", "ls-del public")
+def outside(deployment):
+    yield add_gateways(deployment)
+    deployment.nbctl("lr-nat-del router", "lrp-del router-public", "ls-del public")
 
 
-def test_a_gateway_fails_over_by_bfd(site, transport, outside):
+def test_a_gateway_fails_over_by_bfd(site, outside):
     a, b, c = site.hosts
 
     def is_forwarding(peer):
@@ -74,12 +75,12 @@ def test_a_gateway_fails_over_by_bfd(site, transport, outside):
         site.lab.middle.ip(f"link set dev {site.lab.middle.port(b)} master {site.lab.middle.bridge}")
     wait_until(lambda: is_forwarding(b), "BFD to recover")
     # An accelerator asks a peer that fell silent only every few seconds.
-    site.use(transport)
+    site.use()
     exchange_through(b)
 
 
-def test_a_rolling_move_from_geneve_to_stt_and_back(stt_site):
-    site = stt_site
+@ONLY_STT
+def test_a_rolling_move_from_geneve_to_stt_and_back(site):
     offers = dict.fromkeys(site.hosts, "geneve")
     with site.rearranged():
         site.encapsulate(offers)
@@ -98,8 +99,8 @@ def test_a_restart_of_the_daemon_loses_no_ping(site):
     with SteadyPing(site.a1, site.b2.address) as pings:
         site.b.daemon.stop()
         pings.await_answers()
-        site.b.daemon.start()
-        await_switch(site.b)
+        site.b.daemon.restart()
+        site.use()
     assert pings.lost == 0
 
 
@@ -108,14 +109,14 @@ def test_traffic_comes_back_after_a_restart(site, program):
     service = site.ovn.controllers[site.b] if program == "ovn-controller" else site.b.switch.vswitchd
     service.kill()
     service.start()
-    await_switch(site.b)
     site.ovn.sync()
     ping(site.a1, site.b2.address)
     exchange_tcp(site.a1, site.b2, site.b2.address, SIZE)
 
 
-def test_a_thousand_chassis_cost_no_device_or_filter(stt_site):
-    site, a = stt_site, stt_site.a
+@ONLY_STT
+def test_a_thousand_chassis_cost_no_device_or_filter(site):
+    a = site.a
 
     def footprint():
         return devices(a), a.run("tc", "filter", "show", "dev", "lo", "ingress").stdout.count("mirred")

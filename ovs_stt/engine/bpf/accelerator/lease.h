@@ -33,6 +33,19 @@ struct {
 	__type(value, struct flow);
 } stta_flows SEC(".maps");
 
+INLINE struct flow *find_flow(struct flow_key key)
+{
+	return bpf_map_lookup_elem(&stta_flows, &key);
+}
+
+INLINE struct flow *add_flow(struct flow_key key)
+{
+	struct flow flow = {};
+
+	bpf_map_update_elem(&stta_flows, &key, &flow, BPF_NOEXIST);
+	return find_flow(key);
+}
+
 INLINE const struct proof *proof_at(const struct lease *lease, __u32 slot)
 {
 	return &lease->proofs[below(slot, SOURCE_PORTS)];
@@ -79,7 +92,8 @@ GLOBAL int choose_slot(const struct lease *lease, struct flow *flow, __u32 own, 
 /* Sets the flow's slot and returns its proved segment size. If there is none, pauses the flow and returns 0. */
 INLINE __u32 use_lease(struct flow *flow, struct usage *usage, __u32 hash)
 {
-	struct lease *lease = bpf_map_lookup_elem(&stta_leases, &usage->key);
+	struct lease_key key = usage->key;
+	struct lease *lease = bpf_map_lookup_elem(&stta_leases, &key);
 	__u32 own = (hash ^ hash >> 16) % SOURCE_PORTS;
 	__u64 now = bpf_ktime_get_coarse_ns();
 	int slot = choose_slot(lease, flow, own, now);

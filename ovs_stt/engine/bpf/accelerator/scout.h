@@ -149,7 +149,7 @@ GLOBAL int plan_departure(struct __sk_buff *skb, struct scout *scout)
 	if (!scout || !scratch || !read_scout(skb, scratch, scout))
 		return false;
 	scout->step = LET_GO;
-	flow = bpf_map_lookup_elem(&stta_flows, &scout->flow_key);
+	flow = find_flow(scout->flow_key);
 	/* A NIC that does the encryption is given the packet in clear text. */
 	if (!flow || !ipsec_verdicts_hold(skb, scratch))
 		return false;
@@ -249,14 +249,6 @@ INLINE int send_behind_scout(struct __sk_buff *skb, struct scratch *scratch, str
 	return verdict;
 }
 
-INLINE struct flow *add_flow(const struct flow_key *key)
-{
-	struct flow flow = {};
-
-	bpf_map_update_elem(&stta_flows, key, &flow, BPF_NOEXIST);
-	return bpf_map_lookup_elem(&stta_flows, key);
-}
-
 /* For a large frame, and for any frame of a flow that has had one. */
 GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flow *flow)
 {
@@ -276,7 +268,7 @@ GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flo
 		count_unsupported(flow);
 		return TC_ACT_UNSPEC;
 	}
-	if (!flow && !(flow = add_flow(&scout->flow_key)))
+	if (!flow && !(flow = add_flow(scout->flow_key)))
 		return TC_ACT_UNSPEC;
 	if (skb->gso_size)
 		flow->segment_size = skb->gso_size;
@@ -295,7 +287,7 @@ INLINE int into_tunnel(struct __sk_buff *skb, enum frame_kind kind)
 		return scout->step == CLONING ? release_scout(skb, scout) : TC_ACT_UNSPEC;
 	/* The tunnel needs the hash for its source port, so this adds no work. */
 	scout->flow_key = (struct flow_key){ skb->hash ?: bpf_get_hash_recalc(skb), skb->ifindex };
-	flow = bpf_map_lookup_elem(&stta_flows, &scout->flow_key);
+	flow = find_flow(scout->flow_key);
 	if (!flow && skb->len < BULK_BYTES)
 		return TC_ACT_UNSPEC;
 	scout->kind = kind;

@@ -106,9 +106,12 @@ TABLE(stta_traffic, BPF_MAP_TYPE_PERCPU_HASH, struct peer, struct peer_traffic, 
 RING(stta_usage);
 RING(stta_heard);
 
+/* Here and elsewhere a key is copied, since Linux 6.1 takes none from a global function's argument. */
 INLINE struct peer_traffic *traffic_of(const struct peer *peer)
 {
-	return bpf_map_lookup_elem(&stta_traffic, peer);
+	struct peer key = *peer;
+
+	return bpf_map_lookup_elem(&stta_traffic, &key);
 }
 
 INLINE void add_to(struct tally *tally, __u32 bytes)
