@@ -96,7 +96,7 @@ class TenantNetworks(App):  # type: ignore[misc]
 
     def _screen(self, origin: Origin, dpid: int) -> bool:
         """Runs in the thread of a switch's connection."""
-        if host := self._site.admission.find_false_claim(dpid, origin):
+        if host := self._site.find_false_claim(dpid, origin):
             self._call_soon(self._site.refused, host, origin)
         return host is None
 

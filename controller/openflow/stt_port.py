@@ -7,6 +7,7 @@ with `ESCAPE` in tun_id. That form works on both datapaths.
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
+from functools import lru_cache
 from ipaddress import IPv4Address, IPv6Address
 from typing import Final, NamedTuple
 
@@ -43,25 +44,32 @@ class SttPort(NamedTuple):
 
     def match(self, key: int, peer: IPv4Address | IPv6Address | None = None) -> bytes:
         """For frames that arrive under `key`, from `peer` or from anyone."""
-        has_key = b"".join(field.equals(value) for field, value in self._key_fields(key))
         from_peer = fields.TUN_SRC[peer.version].equals(int(peer)) if peer else b""
-        return fields.IN_PORT.equals(self.number) + has_key + from_peer
+        return fields.IN_PORT.equals(self.number) + _encode_key(key, self.option)[0] + from_peer
 
     def send(self, key: int, *peers: IPv4Address | IPv6Address) -> bytes:
         """Actions that send a copy of the frame to each peer."""
-        actions = [set_field(field, value) for field, value in self._key_fields(key)]
-        for previous, peer in zip((*peers[:1], *peers), peers, strict=False):
-            if previous.version != peer.version:
-                actions.append(set_field(fields.TUN_DST[previous.version], 0))
-            actions += set_field(fields.TUN_DST[peer.version], int(peer)), output(self.number)
+        actions, version = [_encode_key(key, self.option)[1]], None
+        for peer in peers:
+            if version and version != peer.version:
+                actions.append(set_field(fields.TUN_DST[version], 0))
+            version = peer.version
+            actions += set_field(fields.TUN_DST[version], int(peer)), output(self.number)
         return b"".join(actions)
 
-    def _key_fields(self, key: int) -> list[tuple[fields.Field, int]]:
-        if not is_wide(key):
-            return [(fields.TUN_ID, key)]
-        if self.option is None:
-            raise ValueError(UNMAPPED)
-        return [(fields.TUN_ID, ESCAPE), (self.option, key)]
+
+# A large site has hundreds of thousands of flows, and few keys on each switch.
+@lru_cache(maxsize=4096)
+def _encode_key(key: int, option: fields.Field | None) -> tuple[bytes, bytes]:
+    """Returns the fields that match the key, and the actions that set it."""
+    if not is_wide(key):
+        return fields.TUN_ID.equals(key), set_field(fields.TUN_ID, key)
+    if option is None:
+        raise ValueError(UNMAPPED)
+    return (
+        fields.TUN_ID.equals(ESCAPE) + option.equals(key),
+        set_field(fields.TUN_ID, ESCAPE) + set_field(option, key),
+    )
 
 
 def map_option() -> Generator[list[Message], list[Message], fields.Field | None]:

@@ -38,11 +38,6 @@ class Admission:
         addresses = (host.address, *host.connects_from)
         return origin.address in addresses or origin.address.is_loopback or host.name.lower() in origin.names
 
-    def find_false_claim(self, dpid: int, origin: Origin) -> Host | None:
-        """Returns the host that has this dpid in the file, if the switch may not be that host."""
-        host = self._config.hosts_by_dpid.get(dpid)
-        return host if host and not self.admits(host, origin) else None
-
     def find_hosts(self, origin: Origin) -> list[Host]:
         """Returns the hosts that the origin alone points to."""
         hosts = self._config.hosts.values()

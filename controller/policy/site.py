@@ -80,11 +80,18 @@ class Site:
     def connected(self, dpid: int, origin: Origin, controller: ControllerId, send: Send) -> Switch:
         """The switch waits for its ports."""
         switch = Switch(self, dpid, origin, controller, send)
-        if not self.admission.find_false_claim(dpid, origin):
+        if not self.find_false_claim(dpid, origin):
             switch.host = self.config.hosts_by_dpid.get(dpid)
         self._replan_hosts({host.name for host in self._without_dpid if self.databases.dpid(host) == dpid})
         self.switches.append(switch)
         return switch
+
+    def find_false_claim(self, dpid: int, origin: Origin) -> Host | None:
+        """Returns the host whose dpid a new switch has, if it may not be that host. Any thread may ask."""
+        host = self.config.hosts_by_dpid.get(dpid)
+        if host is None and not self.admission.find_hosts(origin):
+            host = next((each.host for each in list(self.switches) if each.dpid == dpid and each.host), None)
+        return host if host and not self.admission.admits(host, origin) else None
 
     def refused(self, host: Host, origin: Origin) -> None:
         """A switch has claimed to be this host, and may not be."""

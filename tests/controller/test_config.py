@@ -239,3 +239,17 @@ def test_check_fails_with_one_line(tmp_path, capsys, text, cause):
     (message,) = output.err.splitlines()
     assert cause in message
     assert output.out == ""
+
+
+@pytest.mark.parametrize(
+    ("limit", "cause"),
+    [
+        ("document.MAX_VALUES", "names and values"),
+        ("networks.MAX_ENTRIES", "ports and patterns on all its hosts"),
+        ("networks.MAX_PATTERNS", "different patterns"),
+    ],
+)
+def test_a_file_over_a_limit_is_refused(monkeypatch, limit, cause):
+    monkeypatch.setattr(f"ovs_stt_controller.config.{limit}", 1)
+    with pytest.raises(ConfigError, match=f"over 1 {cause}"):
+        parse("a/red0", '"a/r*"')

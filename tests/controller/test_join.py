@@ -102,6 +102,15 @@ def test_a_host_that_the_file_lacks_is_told_its_line(lab):
     assert TAKEN in b.stt("join", "192.0.2.1", "--dpid", "0x2b").stdout
 
 
+@pytest.mark.optin
+def test_a_host_that_is_refused_or_finds_no_controller_is_told_why(lab):
+    b = lab.hosts[1]
+    assert "cannot be reached (Connection refused)" in refusal(b, "192.0.2.1", "--timeout", "12")
+    lab.controller.path.write_text(FILE.replace("address: 192.0.2.2", "dpid: 2, address: 192.0.2.9"))
+    lab.controller.start()
+    assert "add `connects_from: 192.0.2.2`" in refusal(b, "192.0.2.1", "--dpid", "2", "--timeout", "12")
+
+
 def test_two_controllers_with_tls_know_a_host_by_its_certificate(lab, pki):
     a, b = lab.hosts
     # The certificate is for "switch", which connects over IPv6, from an address that the file lacks.

@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.install.join.database import Row, select
+from ovs_stt.install.join.database import Row, select_controllers
 from ovs_stt.install.join.membership import Membership, Target
 from ovs_stt.ovs.bridge_flows import CONTROLLER_FLOW, count_flows, set_marker
-from ovs_stt.ovs.values import mapping, uuids
+from ovs_stt.ovs.values import mapping
 
 _MARKER: Final = (CONTROLLER_FLOW[0] | int.from_bytes(b"join"), 2**64 - 1)
 _POLL_INTERVAL: Final = 0.1
@@ -63,8 +63,7 @@ def _await_answer(rundir: Path, bridge: str, had_flows: bool, deadline: float) -
 
 
 def _read_states(rundir: Path, wanted: Membership) -> dict[Target, Row]:
-    own = [uuid for bridge in select(rundir, "Bridge", wanted.bridge) for uuid in uuids(bridge["controller"])]
-    rows = {row["target"]: row for row in select(rundir, "Controller") if row["_uuid"][1] in own}
+    rows = select_controllers(rundir, wanted.bridge)
     return {target: rows[str(target)] for target in wanted.targets if str(target) in rows}
 
 

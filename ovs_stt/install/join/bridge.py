@@ -10,7 +10,17 @@ from ovs_stt.daemon.client import fetch_report
 from ovs_stt.doctor.database import read_database
 from ovs_stt.doctor.underlay import read_links, with_addresses
 from ovs_stt.errors import SttError
-from ovs_stt.install.join.database import ROOT, Row, apply, insert, mutate, new, select, update
+from ovs_stt.install.join.database import (
+    ROOT,
+    Row,
+    apply,
+    insert,
+    mutate,
+    new,
+    select,
+    select_controllers,
+    update,
+)
 from ovs_stt.install.join.membership import Membership
 from ovs_stt.linux.sockets import is_device_name
 from ovs_stt.linux.vports import has_kernel_datapath
@@ -28,7 +38,10 @@ def join(rundir: Path, wanted: Membership, say: Callable[[str], None]) -> bool:
     if bridge:
         _check_bridge(rundir, wanted, bridge, had_flows)
     bridge = _add_missing(rundir, wanted, bridge, say)
-    apply(rundir, *_settings(rundir, wanted, bridge))
+    before = select_controllers(rundir, wanted.bridge)
+    apply(rundir, *_settings(wanted, bridge, before))
+    for target in sorted(before.keys() - select_controllers(rundir, wanted.bridge).keys()):
+        say(f"Removed the controller {target}.")
     say(f"Bridge {wanted.bridge} is set up for the controller at {' and '.join(map(str, wanted.targets))}.")
     return had_flows
 
@@ -72,7 +85,7 @@ def _add_missing(rundir: Path, wanted: Membership, bridge: Row | None, say: Call
     name, where = wanted.bridge, [["name", "==", wanted.bridge]]
     has_port = _has_stt_port(rundir, wanted, bridge)
     operations = [] if has_port else _port(wanted.stt_port, "stt")
-    datapath = wanted.datapath or _choose_datapath(rundir)
+    datapath = bridge["datapath_type"] if bridge else wanted.datapath or _choose_datapath(rundir)
     if not bridge:
         if select(rundir, "Interface", name) or name in read_links():
             raise SttError(f"a port or device is called {name} already; name another bridge with --bridge")
@@ -140,7 +153,7 @@ def _choose_datapath(rundir: Path) -> str:
     return "system" if in_use != {"netdev"} and has_kernel_datapath() else "netdev"
 
 
-def _settings(rundir: Path, wanted: Membership, bridge: Row) -> Iterator[Row]:
+def _settings(wanted: Membership, bridge: Row, present: dict[str, Row]) -> Iterator[Row]:
     """In one transaction, since a bridge that is left without a controller for a moment loses its flows."""
     where = [["_uuid", "==", bridge["_uuid"]]]
     if wanted.certificates:
@@ -148,18 +161,16 @@ def _settings(rundir: Path, wanted: Membership, bridge: Row) -> Iterator[Row]:
             "SSL", "ssl", **{name: str(path) for name, path in wanted.certificates._asdict().items()}
         )
         yield update(ROOT, [], ssl=new("ssl"))
-    own = uuids(bridge["controller"])
-    present = {row["target"]: row["_uuid"] for row in select(rundir, "Controller") if row["_uuid"][1] in own}
     # A listener, such as ptcp:, is for the operator's own tools.
-    controllers = [uuid for target, uuid in present.items() if target.startswith("p")]
+    controllers = [row["_uuid"] for target, row in present.items() if target.startswith("p")]
     # The backoff finds a restarted controller within a second.
     columns = {"connection_mode": "out-of-band", "max_backoff": 1000}
     for number, target in enumerate(map(str, wanted.targets)):
         if target in present:
-            yield update("Controller", [["_uuid", "==", present[target]]], **columns)
+            yield update("Controller", [["_uuid", "==", present[target]["_uuid"]]], **columns)
         else:
             yield insert("Controller", f"controller{number}", target=target, **columns)
-        controllers.append(present.get(target) or new(f"controller{number}"))
+        controllers.append(present[target]["_uuid"] if target in present else new(f"controller{number}"))
     # Otherwise the switch may choose another dpid, and so reconnect, whenever a port comes or goes.
     settings = mapping(bridge["other_config"])
     dpid = wanted.dpid or int(next(iter(members(bridge["datapath_id"]))), 16)

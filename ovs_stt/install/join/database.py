@@ -10,6 +10,7 @@ from ovs_stt.errors import SttError
 from ovs_stt.ovs.client import Client
 from ovs_stt.ovs.jsonrpc import Json
 from ovs_stt.ovs.rundir import DATABASE_SOCKET
+from ovs_stt.ovs.values import uuids
 
 ROOT: Final = "Open_vSwitch"
 _APPLY_SECONDS: Final = 60
@@ -35,6 +36,12 @@ def select(rundir: Path, table: str, name: str | None = None) -> list[Row]:
     where = [] if name is None else [["name", "==", name]]
     rows: list[Row] = transact(rundir, {"op": "select", "table": table, "where": where})[0]["rows"]
     return rows
+
+
+def select_controllers(rundir: Path, bridge: str) -> dict[str, Row]:
+    """By target."""
+    own = [uuid for row in select(rundir, "Bridge", bridge) for uuid in uuids(row["controller"])]
+    return {row["target"]: row for row in select(rundir, "Controller") if row["_uuid"][1] in own}
 
 
 def apply(rundir: Path, *operations: Row) -> None:
