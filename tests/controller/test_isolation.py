@@ -104,7 +104,9 @@ def test_a_switch_at_a_new_address_keeps_its_flows_until_the_file_names_that(sit
 
 
 @pytest.mark.parametrize(
-    "restarts", [pytest.param(False, marks=pytest.mark.kernel_datapath), True], ids=["reload", "restart"]
+    "restarts",
+    [pytest.param(False, marks=pytest.mark.kernel_datapath), pytest.param(True, marks=pytest.mark.optin)],
+    ids=["reload", "restart"],
 )
 def test_a_key_that_moves_joins_no_tenants_while_a_host_is_cut_off(site, restarts):
     site.cut_off("c")

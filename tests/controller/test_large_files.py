@@ -24,7 +24,7 @@ def check(tmp_path, networks, ports_each):
 
 
 def test_one_with_over_a_million_ports_loads(tmp_path):
-    result = check(tmp_path, 60_000, 20)
+    result = check(tmp_path, 64_000, 20)
     assert (result.stderr, result.stdout[-19:]) == ("", "The file is valid.\n")
 
 

@@ -98,7 +98,9 @@ def test_the_manuals_recipe_programs_reloads_and_opens_nothing_else(site, ryu_ma
     assert "Traceback" not in site.controller.process.output()
 
 
-@pytest.mark.parametrize("framework", ["ryu", "beside our app", "os-ken"])
+@pytest.mark.parametrize(
+    "framework", ["ryu", "beside our app", pytest.param("os-ken", marks=pytest.mark.optin)]
+)
 def test_the_manuals_example_app_carries_frames_under_a_wide_key(site, ryu_manager, framework):
     source = printed("python", "class Wire")
     assert source == (CHECKOUT / "examples/wire.py").read_text()

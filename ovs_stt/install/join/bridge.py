@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Final
 
 from ovs_stt.daemon.client import fetch_report
 from ovs_stt.doctor.database import read_database
@@ -26,6 +28,9 @@ from ovs_stt.linux.sockets import is_device_name
 from ovs_stt.linux.vports import has_kernel_datapath
 from ovs_stt.ovs.bridge_flows import CONTROLLER_FLOW, count_flows
 from ovs_stt.ovs.values import mapping, members, uuids
+
+# A switch that has just lost the daemon tries again within 8 s.
+_CONNECT_SECONDS: Final = 10
 
 
 def join(rundir: Path, wanted: Membership, say: Callable[[str], None]) -> bool:
@@ -52,8 +57,11 @@ def _check_host(rundir: Path, wanted: Membership) -> None:
             raise SttError(f"{name!r} cannot name a device; use up to 15 letters, digits and dashes")
     if wanted.bridge == wanted.stt_port:
         raise SttError("the bridge and the STT port need different names")
-    if not fetch_report(rundir)["ovs"]["switch_connected"]:
-        raise SttError("ovs-vswitchd is not connected to the daemon; run `ovs-stt install` first")
+    deadline = time.monotonic() + _CONNECT_SECONDS
+    while not fetch_report(rundir)["ovs"]["switch_connected"]:
+        if time.monotonic() > deadline:
+            raise SttError("ovs-vswitchd is not connected to the daemon; `ovs-stt doctor` says why")
+        time.sleep(0.2)
     if wanted.certificates:
         wanted.certificates.check()
     elif any(target.method == "ssl" for target in wanted.targets) and not select(rundir, "SSL"):
