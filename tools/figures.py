@@ -15,6 +15,7 @@ from ovs_stt.bench.results import Result
 from ovs_stt.bench.rounds import BARE, FAST_VXLAN, STT, VXLAN
 from ovs_stt.bench.table import describe_machine, markdown_table, number
 from ovs_stt.errors import SttError
+from tools.counted.contenders import CONTENDERS
 from tools.gain_chart import gain_chart
 from tools.guest.root import CHECKOUT
 
@@ -50,11 +51,26 @@ _HARDER = {
 
 
 def merged(old: Report, new: Report) -> Report:
-    """A new row replaces the old one of its name."""
-    rows = {row.name: row for row in (*old.rows, *new.rows)}
+    """A new timed row replaces the old one, unless it failed. Counts repeat, so there each contender does."""
+    rows = {row.name: row for row in old.rows}
+    counted = {row.name: row for row in names.COUNTED_ROWS}
+    for row in new.rows:
+        if row.name in counted and row.series:
+            rows[row.name] = _with_earlier_counts(row, _find(old, row.name), counted[row.name])
+        elif not row.error:
+            rows[row.name] = row
     machines = dict(sorted((old.machines | new.machines).items(), key=lambda item: "guest" in item[0]))
     # The settings and the load matter to the timed rows alone.
     return replace(new if "lab" in new.machines else old, rows=list(rows.values()), machines=machines)
+
+
+def _with_earlier_counts(new: Result, old: Result, row: names.CountedRow) -> Result:
+    contenders = (CONTENDERS[key].name for key in row.contenders)
+    result = replace(
+        new, error="", series=[one for name in contenders if (one := new.of(name) or old.of(name))]
+    )
+    result.targets = row.targets(result)
+    return result
 
 
 def drawn(report: Report) -> dict[Path, str]:
@@ -160,9 +176,7 @@ _TABLES: dict[str, Callable[[Report], str]] = {
 def main(*results: str) -> None:
     report = Report.load(DATA_FILE)
     for path in results:
-        new = Report.load(Path(path))
-        # A failed row keeps its old figures.
-        report = merged(report, replace(new, rows=[row for row in new.rows if not row.error]))
+        report = merged(report, Report.load(Path(path)))
     for target, text in {DATA_FILE: f"{report.to_json()}\n", **drawn(report)}.items():
         target.write_text(text)
 

@@ -66,6 +66,10 @@ class CountedRow:
     def title(self) -> str:
         return f"{self.summary}, kernel datapath on an emulated {self.nic.model}"
 
+    def targets(self, result: Result) -> list[Target]:
+        """Those whose contenders were measured."""
+        return [target for target in self.judge(result, self.nic) if target.value is not None]
+
 
 def _ratio(result: Result, contender: str, reference: str, least: float | None, most: float | None) -> Target:
     return Target(f"{contender} / {reference}", result.ratio(contender, reference), least, most)

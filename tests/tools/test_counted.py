@@ -1,6 +1,7 @@
 """The rows that count instructions, and the manual's figures."""
 
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,7 @@ from tools import figures
 def verdicts(name, values):
     (counted,) = (one for one in COUNTED_ROWS if one.name == name)
     result = Result(name, "", "", [Series(contender, [value]) for contender, value in values.items()])
-    return {one.subject: one.verdict for one in counted.judge(result, counted.nic) if one.value is not None}
+    return {one.subject: one.verdict for one in counted.targets(result)}
 
 
 @pytest.mark.unit
@@ -55,6 +56,17 @@ def test_a_new_row_replaces_only_its_namesake():
     old = judged(row("tcp1-tso", 20, 4, 16), row("tcp1-wire", 8, 7, 7))
     rows = figures.merged(old, judged(row("tcp1-wire", 9, 7, 8))).rows
     assert [(one.name, one.of(BARE).median) for one in rows] == [("tcp1-tso", 20), ("tcp1-wire", 9)]
+
+
+@pytest.mark.unit
+def test_a_new_count_replaces_only_its_contender_and_is_judged_with_the_others():
+    def counts(*series):
+        return replace(judged(), rows=[Result("count-udp-virtio", "", "", list(series))])
+
+    old = counts(Series(names.GENEVE, [40]), Series(names.FLOW, [44]))
+    (merged,) = figures.merged(old, counts(Series(names.FLOW, [36]))).rows
+    assert [one.median for one in merged.series] == [40, 36]
+    assert [(one.value, one.verdict) for one in merged.targets] == [(0.9, "met")]
 
 
 @pytest.mark.unit

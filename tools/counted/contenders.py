@@ -40,6 +40,14 @@ _TENANT, _TUNNEL = "tenant0", "tunnel0"
 _LINK_ADDRESS = "203.0.113.{}"
 
 
+class Daemons(Enum):
+    """What runs beside the switches. The ports' engine comes last, since it outlives its daemon."""
+
+    NONE = auto()
+    ACCELERATOR = auto()
+    PORTS = auto()
+
+
 class Tenants(Enum):
     """How the tenants join their switch."""
 
@@ -49,23 +57,22 @@ class Tenants(Enum):
 
 
 class Site:
-    """Two hosts with a switch each. Daemons are slow to start in a guest, so all contenders share one site.
-
-    Those without STT come first, and their packets never meet the engine.
-    """
+    """Two hosts with a switch each. Daemons are slow to start in a guest, so all contenders share them."""
 
     def __init__(self, lab: Lab) -> None:
         self.lab = lab
         self.nic = Host.underlay
         self.ovn: Ovn | None = None
+        self._daemons = Daemons.NONE
         self._tenants: Tenants | None = None
         self._taps = ExitStack()
         self._lent = {self.nic}
         lab.each(lambda host: host.switch.start("system", relay=False))
 
-    def prepare(self, stt: bool, tenants: Tenants) -> None:
-        if stt and not self.lab.hosts[0].daemon.running:
-            self.lab.each(_start_daemon)
+    def prepare(self, daemons: Daemons, tenants: Tenants) -> None:
+        if daemons != self._daemons:
+            self._daemons = daemons
+            self.lab.each(_start_accelerator if daemons == Daemons.ACCELERATOR else _start_ports)
         if tenants != self._tenants:
             self._remove_tenants()
             self._tenants = tenants
@@ -124,7 +131,12 @@ def reach(ends: Ends) -> None:
     ends.sender.run("ping", "-c", "3", "-i", "0.2", "-w", "20", ends.address)
 
 
-def _start_daemon(host: Host) -> None:
+def _start_accelerator(host: Host) -> None:
+    host.daemon.start("--accelerate", "192.0.2.0/24", "--no-relay")
+
+
+def _start_ports(host: Host) -> None:
+    host.daemon.stop()
     host.switch.vswitchd.stop()
     host.switch.start("system")
 
@@ -141,7 +153,7 @@ Joining = Callable[[Site], AbstractContextManager[None]]
 class Contender:
     name: str
     join: Joining
-    stt: bool = True
+    daemons: Daemons = Daemons.PORTS
     tenants: Tenants = Tenants.VETH
     ends: Callable[[Site], Ends] = Site.tenants
 
@@ -217,21 +229,20 @@ def _logical_switch(encapsulation: str, site: Site) -> Iterator[None]:
 @contextmanager
 def _accelerated(join: Joining, site: Site, ends: Callable[[Site], Ends] = Site.tenants) -> Iterator[None]:
     def is_accelerated() -> bool:
+        before = accelerated_frames(site.lab)
         # Only large frames make a host prove its peer.
         with Requests(1 << 16).warmed_up(ends(site)):
-            peers = report_of(site.lab.hosts[1])["accelerator"]["peers"]
-        return any(peer["state"] == "accelerated" for peer in peers)
+            return accelerated_frames(site.lab) > before
 
-    switch = ("open_vswitch", ".")
     with join(site):
-        try:
-            site.lab.each(
-                lambda host: host.switch.vsctl("set", *switch, "other_config:stt-accelerate=192.0.2.0/24")
-            )
-            wait_until(is_accelerated, "the accelerator", timeout=30)
-            yield
-        finally:
-            site.lab.each(lambda host: host.switch.vsctl("remove", *switch, "other_config", "stt-accelerate"))
+        reach(ends(site))
+        wait_until(is_accelerated, "the accelerator", timeout=30)
+        yield
+
+
+def accelerated_frames(lab: Lab) -> int:
+    peers = (peer for host in lab.hosts for peer in report_of(host)["accelerator"]["peers"])
+    return sum(peer["counters"]["rx_packets"] for peer in peers)
 
 
 _geneve, _vxlan = partial(_tunnel, "geneve", KEY), partial(_tunnel, "vxlan", KEY)
@@ -242,24 +253,26 @@ _ovn_geneve = partial(_logical_switch, "geneve")
 
 # By the names that `--only` takes.
 CONTENDERS = {
-    "hosts": Contender(HOSTS, lambda _: nullcontext(), stt=False, ends=Site.hosts),
-    "bare": Contender(BARE, lambda site: _port(site, site.nic, ""), stt=False),
-    "geneve": Contender(GENEVE, _geneve, stt=False),
-    "vxlan": Contender(VXLAN, _vxlan, stt=False),
+    "hosts": Contender(HOSTS, lambda _: nullcontext(), Daemons.NONE, ends=Site.hosts),
+    "bare": Contender(BARE, lambda site: _port(site, site.nic, ""), Daemons.NONE),
+    "geneve": Contender(GENEVE, _geneve, Daemons.NONE),
+    "vxlan": Contender(VXLAN, _vxlan, Daemons.NONE),
     "fixed": Contender(FIXED, _fixed_port),
     "flow": Contender(FLOW, _flow_port),
     "wide": Contender(WIDE, partial(_tunnel, "stt", _WIDE_KEY)),
     "hosts-port": Contender(HOSTS_WITH_PORT, _flow_port, ends=Site.hosts),
     "link": Contender(LINK, _link_device, ends=Site.link_devices),
-    "fast-geneve": Contender(FAST_GENEVE, _fast_geneve),
-    "fast-vxlan": Contender(FAST_VXLAN, partial(_accelerated, _vxlan)),
-    "hosts-fast": Contender(HOSTS_WITH_ACCELERATOR, _fast_geneve, ends=Site.hosts),
-    "ovn-geneve": Contender(OVN_GENEVE, _ovn_geneve, stt=False, tenants=Tenants.OVN),
+    "fast-geneve": Contender(FAST_GENEVE, _fast_geneve, Daemons.ACCELERATOR),
+    "fast-vxlan": Contender(FAST_VXLAN, partial(_accelerated, _vxlan), Daemons.ACCELERATOR),
+    "hosts-fast": Contender(HOSTS_WITH_ACCELERATOR, _fast_geneve, Daemons.ACCELERATOR, ends=Site.hosts),
+    "ovn-geneve": Contender(OVN_GENEVE, _ovn_geneve, Daemons.NONE, tenants=Tenants.OVN),
     "ovn-stt": Contender(OVN_STT, partial(_logical_switch, "stt"), tenants=Tenants.OVN),
-    "ovn-fast": Contender(OVN_FAST, partial(_accelerated, _ovn_geneve), tenants=Tenants.OVN),
-    "device": Contender(DEVICE, _vxlan_device, stt=False, ends=Site.link_devices),
-    "fast-device": Contender(FAST_DEVICE, _fast_device, ends=Site.link_devices),
-    "tap-geneve": Contender(GENEVE, _geneve, stt=False, tenants=Tenants.TAP),
+    "ovn-fast": Contender(
+        OVN_FAST, partial(_accelerated, _ovn_geneve), Daemons.ACCELERATOR, tenants=Tenants.OVN
+    ),
+    "device": Contender(DEVICE, _vxlan_device, Daemons.NONE, ends=Site.link_devices),
+    "fast-device": Contender(FAST_DEVICE, _fast_device, Daemons.ACCELERATOR, ends=Site.link_devices),
+    "tap-geneve": Contender(GENEVE, _geneve, Daemons.NONE, tenants=Tenants.TAP),
     "tap-flow": Contender(FLOW, _flow_port, tenants=Tenants.TAP),
-    "tap-fast": Contender(FAST_GENEVE, _fast_geneve, tenants=Tenants.TAP),
+    "tap-fast": Contender(FAST_GENEVE, _fast_geneve, Daemons.ACCELERATOR, tenants=Tenants.TAP),
 }

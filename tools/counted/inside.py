@@ -12,11 +12,20 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from ovs_stt.bench.counted import ACCELERATED, COUNTED_ROWS, LATE_LINK, CountedRow
-from ovs_stt.bench.results import Series, divide
+from ovs_stt.bench.counted import COUNTED_ROWS, LATE_LINK, CountedRow
+from ovs_stt.bench.results import Series
 from ovs_stt.errors import SttError
 from ovs_stt.lab import Host, Lab, Namespace
-from tools.counted.contenders import CONTENDERS, Contender, Site, Tenants, reach, report_of
+from tools.counted.contenders import (
+    CONTENDERS,
+    Contender,
+    Daemons,
+    Site,
+    Tenants,
+    accelerated_frames,
+    reach,
+    report_of,
+)
 from tools.counted.idle_loop import counting_instructions
 from tools.counted.meters import Ends, PacedStream, meter_of
 from tools.guest.machine import JOB_FOLDER_IN_GUEST
@@ -25,8 +34,12 @@ JOB_FILE = "job.json"
 RESULTS_FILE = "results.jsonl"
 # OVS 3.1 counts no CPU, and so handles no upcall, if it starts sooner after the boot.
 _LEAST_UPTIME = 11
-# Whether the daemon runs, and the kind of tenants. In this order, the daemon and OVN start only once.
-_STAGES = (*((False, kind) for kind in Tenants), *((True, kind) for kind in reversed(Tenants)))
+# Each stage starts with the tenants that the last one ended with, since OVN is slow to start.
+_STAGES = (
+    *((Daemons.NONE, kind) for kind in Tenants),
+    *((Daemons.ACCELERATOR, kind) for kind in reversed(Tenants)),
+    *((Daemons.PORTS, kind) for kind in Tenants),
+)
 _INSTRUCTIONS_PER_SAMPLE = 20_011
 
 
@@ -49,11 +62,11 @@ def main() -> None:
         for host in lab.hosts:
             host.environment |= {"PYTHONPATH": job.daemon_from} if job.daemon_from else {}
         site = Site(lab)
-        for stt, tenants in _STAGES:
+        for daemons, tenants in _STAGES:
             for key, nic in itertools.product(CONTENDERS, dict.fromkeys(row.nic for row in COUNTED_ROWS)):
                 rows = [row for row in COUNTED_ROWS if row.nic == nic and row.name in job.rows.get(key, ())]
-                if rows and (CONTENDERS[key].stt, CONTENDERS[key].tenants) == (stt, tenants):
-                    site.prepare(stt, tenants)
+                if rows and (CONTENDERS[key].daemons, CONTENDERS[key].tenants) == (daemons, tenants):
+                    site.prepare(daemons, tenants)
                     site.use_nic(Host.underlay if nic.model == LATE_LINK else nic.model)
                     _measure_contender(site, key, rows, job)
 
@@ -74,8 +87,11 @@ def _measure_contender(site: Site, key: str, remaining: list[CountedRow], job: J
 def _measure(lab: Lab, ends: Ends, row: CountedRow, key: str, job: Job) -> Series:
     sender = ends.sender
     series = Series(CONTENDERS[key].name)
-    slow, segments = _segment_counts(lab.hosts)
-    with counting_instructions() as instructions, meter_of(row).warmed_up(ends) as one_round:
+    with (
+        _checking_the_way(lab, CONTENDERS[key], row, series),
+        counting_instructions() as instructions,
+        meter_of(row).warmed_up(ends) as one_round,
+    ):
         resent = _retransmissions(sender)
         series.samples = meter_of(row).measure(one_round, job.rounds, instructions)
         series.retransmissions = _retransmissions(sender) - resent
@@ -83,21 +99,30 @@ def _measure(lab: Lab, ends: Ends, row: CountedRow, key: str, job: Job) -> Serie
         with _profiling(sender, f"{row.name}-{key}") if job.profile else nullcontext():
             for _ in range(job.rounds if job.profile else 0):
                 one_round()
-    slow_now, segments_now = _segment_counts(lab.hosts)
-    series.slow_path_share = divide(slow_now - slow, segments_now - segments)
-    if _must_use_stt(CONTENDERS[key], row) and segments_now == segments:
-        raise SttError("its traffic did not pass the engine")
     return series
 
 
-def _must_use_stt(contender: Contender, row: CountedRow) -> bool:
-    if contender.name in ACCELERATED:
-        return isinstance(meter_of(row), PacedStream)
-    return contender.stt and contender.ends is not Site.hosts
+@contextmanager
+def _checking_the_way(lab: Lab, contender: Contender, row: CountedRow, series: Series) -> Iterator[None]:
+    """Fails if traffic that should have gone as STT has not."""
+    if contender.daemons == Daemons.PORTS and contender.ends is not Site.hosts:
+        slow, segments = _segment_counts(lab.hosts)
+        yield
+        slow_now, segments_now = _segment_counts(lab.hosts)
+        if segments_now == segments:
+            raise SttError("its traffic did not pass the engine")
+        series.slow_path_share = (slow_now - slow) / (segments_now - segments)
+    elif contender.daemons == Daemons.ACCELERATOR and isinstance(meter_of(row), PacedStream):
+        frames = accelerated_frames(lab)
+        yield
+        if accelerated_frames(lab) == frames:
+            raise SttError("its traffic was not accelerated")
+    else:
+        yield
 
 
 def _segment_counts(hosts: list[Host]) -> tuple[int, int]:
-    counters = [report_of(host)["counters"] for host in hosts if host.daemon.running]
+    counters = [report_of(host)["counters"] for host in hosts]
     return sum(one["slow_path_segments"] for one in counters), sum(one["rx_segments"] for one in counters)
 
 

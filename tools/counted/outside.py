@@ -77,7 +77,7 @@ def _measure_in_guest(
         result.series.sort(key=lambda series: order.index(series.contender))
         if not result.series and not result.error:
             result.error = f"its contenders are {', '.join(row.contenders)}; give --only one of those"
-        result.targets = [target for target in row.judge(result, row.nic) if target.value is not None]
+        result.targets = row.targets(result)
     return list(results.values())
 
 
