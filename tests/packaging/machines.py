@@ -19,6 +19,11 @@ _FILES = {
     "etc/systemd/system/test-shell@.service": (
         "[Service]\nExecStart=-/bin/bash\nStandardInput=socket\nKillMode=process\nWorkingDirectory=/root\n"
     ),
+    # Port 9 takes bulk TCP.
+    "etc/systemd/system/test-discard.socket": "[Socket]\nListenStream=9\nAccept=yes\n",
+    "etc/systemd/system/test-discard@.service": (
+        "[Service]\nExecStart=-/bin/cat\nStandardInput=socket\nStandardOutput=null\n"
+    ),
     # An emulated CPU on a busy machine can need more than the usual 90 seconds.
     "etc/systemd/system.conf.d/test.conf": "[Manager]\nDefaultTimeoutStartSec=900\n",
     "etc/fstab": "",
@@ -60,7 +65,7 @@ class Machine:
             (self._changes / name).write_text(text)
         units = self._changes / "etc/systemd/system"
         (units / "multi-user.target.wants").mkdir()
-        for unit in ("test-shell.socket", "test-address.service"):
+        for unit in ("test-shell.socket", "test-discard.socket", "test-address.service"):
             (units / "multi-user.target.wants" / unit).symlink_to(f"../{unit}")
         for timer in self._base.glob("etc/systemd/system/timers.target.wants/*"):
             (units / timer.name).symlink_to(os.devnull)

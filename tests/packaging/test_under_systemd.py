@@ -30,6 +30,12 @@ def report(host):
     return json.loads(host.run("ovs-stt show --json"))
 
 
+def states(host):
+    """The accelerator lists a peer only once it has had bulk TCP for it."""
+    host.run("head --bytes=2M /dev/zero >/dev/tcp/198.51.100.2/9")
+    return [entry["state"] for entry in report(host)["accelerator"]["peers"]]
+
+
 def main_pid(host, unit):
     return int(host.run(f"systemctl show --value --property=MainPID {unit}"))
 
@@ -140,6 +146,36 @@ def test_the_package_alone_starts_nothing_and_the_controller_says_why_it_cannot_
     assert host.run(TRACES) == ""
 
 
+@in_containers
+def test_the_accelerator_alone_runs_as_a_service_and_leaves_the_switch_alone(machines):
+    host, peer = machines
+    switch = host.run(SWITCH_PID)
+    for one, other in (machines, machines[::-1]):
+        one.run(f"""
+            {INSTALL_PACKAGE}
+            ethtool -K eth0 tx-udp_tnl-segmentation off tx-udp_tnl-csum-segmentation off
+            ip link add vx0 up type vxlan id 1 remote {other.address} dstport 4789
+            ip address add 198.51.100.{one.number}/24 dev vx0
+        """)
+    with losing_no_ping(host):
+        for one in machines:
+            one.run("ovs-stt install --accelerate 192.0.2.0/24 --no-relay")
+        wait_until(lambda: states(host) == ["accelerated"], "STT to the peer", 600)
+        assert host.run("find /etc/systemd/system -name 'stt-relay*'") == ""
+
+        first = main_pid(host, "ovs-stt")
+        host.run(f"kill -KILL {first}")
+        wait_until(lambda: main_pid(host, "ovs-stt") not in (0, first), "the next daemon", 600)
+        host.run(f"systemctl start ovs-stt; {INSTALL_PACKAGE} --reinstall")
+        wait_until(lambda: states(host) == ["accelerated"], "STT after the upgrade", 600)
+
+        peer.run(f"{APT} remove ovs-stt")
+        wait_until(lambda: states(host) == ["fallback"], "VXLAN to the peer", 600)
+        host.run(f"{APT} remove ovs-stt")
+    assert host.run(TRACES) == ""
+    assert host.run(SWITCH_PID) == switch
+
+
 @pytest.mark.parametrize("machines", ["guest-12"], indirect=True)
 def test_install_turns_the_accelerator_on_and_removal_tells_the_peers(machines):
     host, peer = machines
@@ -153,21 +189,18 @@ def test_install_turns_the_accelerator_on_and_removal_tells_the_peers(machines):
             ovs-stt install --accelerate 192.0.2.0/24
         """)
 
-    def states():
-        return [entry["state"] for entry in report(host)["accelerator"]["peers"]]
-
     with ThreadPoolExecutor() as pool:
         list(pool.map(set_up, machines, machines[::-1]))
     wait_for_tunnel(host)
     with losing_no_ping(host):
-        wait_until(lambda: states() == ["accelerated"], "STT to the peer", 600)
+        wait_until(lambda: states(host) == ["accelerated"], "STT to the peer", 600)
         assert host.run("ovs-stt install --accelerate 192.0.2.0/24").startswith("nothing to change")
         # What the package does in an upgrade.
         program = "/usr/lib/ovs-stt/lib/python3/dist-packages/ovs_stt/__init__.py"
         assert "restart ovs-stt.service" in host.run(f"touch {program}; ovs-stt install --upgrade")
-        wait_until(lambda: states() == ["accelerated"], "STT after the upgrade", 600)
+        wait_until(lambda: states(host) == ["accelerated"], "STT after the upgrade", 600)
         assert "remove other_config:stt-accelerate" in peer.run("ovs-stt install --accelerate off")
-        wait_until(lambda: states() == ["fallback"], "Geneve to the peer", 600)
+        wait_until(lambda: states(host) == ["fallback"], "Geneve to the peer", 600)
 
     host.run(f"{APT} remove ovs-stt")
     assert "stt" not in host.run("ovs-vsctl get open_vswitch . other_config")
