@@ -114,6 +114,11 @@ REMEDIES: Final = {
         "ovs-ofctl add-tlv-map BRIDGE '{class=0xffff,type=0xd3,len=8}->tun_metadata0'",
         lasting=True,
     ),
+    "wide_key_cut": Remedy(
+        "Make the flow put its key into the wide-key option. The daemon's fault names the flow.",
+        "ovs-stt show",
+        explained_by=("wide_tun_id",),
+    ),
     "foreign_carrier_packet": Remedy(
         "Something other than the switch sends to a device of ovs-stt. It may be a tenant's attack.",
         "tcpdump -n -e -i DEV  # the port's device, which `ovs-stt show` names",

@@ -46,7 +46,7 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
     findings = [
         *_check_daemon(before),
         *check_switch(rundir, before, database, links),
-        *check_userspace(rundir, before, database, links),
+        *check_userspace(rundir, before, database),
         *wide_keys.check_wide_keys(before),
         *check_ports(before, own_addresses),
         *underlay.check_devices(devices, before, links),

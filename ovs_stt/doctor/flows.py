@@ -11,19 +11,19 @@ from ovs_stt.doctor.database import Bridge
 from ovs_stt.doctor.finding import Finding, Level, passed
 from ovs_stt.ovs.bridge_flows import ANY_FLOW, CONTROLLER_FLOW, count_flows
 
-_GUARD_FLOW: Final = (int.from_bytes(b"ovs-stt\0"), 2**64 - 2)
+_DAEMON_FLOW: Final = (int.from_bytes(b"ovs-stt\0"), 2**64 - 2)
 
 _START_CONTROLLER: Final = "ovs-stt controller FILE  # on the controller's host; or correct its address here"
 
 
 def check_flows(rundir: Path, bridge: Bridge, has_flow_port: bool, under_ovn: bool) -> Iterator[Finding]:
     try:
-        every, ours, guards = count_flows(rundir, bridge.name, ANY_FLOW, CONTROLLER_FLOW, _GUARD_FLOW)
+        every, ours, daemons = count_flows(rundir, bridge.name, ANY_FLOW, CONTROLLER_FLOW, _DAEMON_FLOW)
     except OSError:
         # ovs-vswitchd is down, which another check reports, or the bridge lacks OpenFlow 1.3.
         return
     # Without a flow port, a controller may be one that adds flows only when packets come.
-    empty = every == guards and (has_flow_port or not bridge.controllers)
+    empty = every == daemons and (has_flow_port or not bridge.controllers)
     findings = [_no_flows(bridge, under_ovn)] if empty else []
     # Nothing but its flows says that a controller is ours. One that has installed none may be ours too.
     if bridge.controllers and (ours or empty):

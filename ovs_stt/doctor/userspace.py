@@ -6,13 +6,12 @@ import contextlib
 import re
 import shlex
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
 from ovs_stt.doctor.database import Database
 from ovs_stt.doctor.finding import Finding, Level, Report, passed
-from ovs_stt.doctor.underlay import Link
 from ovs_stt.errors import SttError
 from ovs_stt.ovs.client import Client, RefusedError, connect_to_switch
 from ovs_stt.vport.userspace.devices import ENGINE_END
@@ -36,14 +35,10 @@ _SIMPLE_MATCH: Final = re.compile(
 _END_SIMPLE_MATCHES: Final = "priority=65535,dl_src=01:00:00:00:00:00/01:00:00:00:00:00,actions=drop"
 
 
-def check_userspace(
-    rundir: Path, report: Report, database: Database, links: Mapping[str, Link]
-) -> Iterator[Finding]:
+def check_userspace(rundir: Path, report: Report, database: Database) -> Iterator[Finding]:
     yield from _check_ovn(database)
     names = {name for bridge in database.bridges if bridge.userspace for name in bridge.stt_ports}
     flow_ports = [port["name"] for port in report["ports"] if port["device"] == ENGINE_END]
-    if flow_ports:
-        yield from _check_link_local_addresses(database, links)
     if not names:
         return
     if database.other_config.get("userspace-tso-enable") == "true":
@@ -73,25 +68,6 @@ def _check_ovn(database: Database) -> Iterator[Finding]:
                 "chassis, or move it to the kernel datapath.",
                 shlex.join(["ovs-vsctl", "set", "Open_vSwitch", ".", f'external_ids:{key}="{others}"']),
             )
-
-
-def _check_link_local_addresses(database: Database, links: Mapping[str, Link]) -> Iterator[Finding]:
-    """An address on a port makes its bridge depend on guard flows. A link-local one is seldom worth that."""
-    exposed: list[str] = []
-    for bridge in database.bridges:
-        devices = [links[name] for name in bridge.interfaces if name in links]
-        if bridge.userspace and not any(link.addresses for link in devices):
-            exposed += (link.name for link in devices if link.local_addresses)
-    if exposed:
-        settings = " ".join(shlex.quote(f"net/ipv6/conf/{name}/disable_ipv6=1") for name in sorted(exposed))
-        yield Finding(
-            Level.NOTE,
-            "carrier_exposed",
-            f"The host has a link-local address on {', '.join(sorted(exposed))}. A tenant could use it to "
-            "forge tunnel traffic, so the daemon blocks that with flows. If someone deletes those flows, the "
-            "bridge is unprotected until the daemon puts them back. Without the address, it needs no flows.",
-            f"sysctl -w {settings}",
-        )
 
 
 def _version(control: Client) -> tuple[int, ...]:

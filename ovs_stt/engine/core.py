@@ -10,7 +10,7 @@ import contextlib
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
@@ -24,7 +24,7 @@ from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address, PortSpec
 from ovs_stt.engine.status import EngineStatus, PathStatus, PortStatus, Stray
 from ovs_stt.engine.tables import counters, internal_devices, migration
 from ovs_stt.engine.tables.bpf_object import BpfObject, check_host, explained
-from ovs_stt.engine.tables.layout import PathKey
+from ovs_stt.engine.tables.layout import CUT_KEY, PathKey
 from ovs_stt.engine.tables.port_tables import Port
 from ovs_stt.engine.underlay.peers import path_key
 from ovs_stt.engine.worker import Worker
@@ -190,6 +190,11 @@ class Engine:
             tcx=self._peers.underlays.uses_tcx,
             wide_keys=self.key_path.status(),
         )
+
+    def refuse_keys(self, keys: Set[tuple[int, int]]) -> None:
+        """Geneve backing ports send nothing under these keys, each given with its port's UDP port."""
+        with self._lock, explained("refuse a key"):
+            self._datapath["stt_cut_keys"].replace_all({CUT_KEY.pack(*key): b"\1" for key in keys})
 
     def has_strays(self) -> bool:
         return bool(self._datapath["stt_strays"].keys())

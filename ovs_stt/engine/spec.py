@@ -77,6 +77,8 @@ class GeneveBacking:
     # The switch's own addresses. As the source of a Geneve packet they mean "none chosen".
     switch_ipv4: IPv4Address
     switch_ipv6: IPv6Address
+    # Whether frames from IPv4 peers go to the switch in IPv6 packets too, with mapped addresses.
+    ipv6_only: bool = False
 
 
 Attachment = Device | MetadataBacking | GeneveBacking

@@ -143,6 +143,16 @@ def devices_towards(netlink: Netlink, networks: Collection[IPv4Network | IPv6Net
     return devices
 
 
+def ipv6_prefixes(netlink: Netlink) -> set[IPv6Network]:
+    """The destinations of the unicast routes in all tables."""
+    prefixes = set()
+    for route in netlink.dump(RTM_GETROUTE, _HEADER.pack(socket.AF_INET6, 0, 0, 0, 0)):
+        family, length, _, kind, _ = route.peek(_HEADER)
+        if (family, kind) == (socket.AF_INET6, _RTN_UNICAST):
+            prefixes.add(IPv6Network((route.attributes(_HEADER.size, [_DST]).get(_DST, 0), length)))
+    return prefixes
+
+
 def marks_of_rule(rule: Raw) -> int:
     return number_in(rule.attributes(_HEADER.size, [_FRA_FWMASK]), _FRA_FWMASK)
 

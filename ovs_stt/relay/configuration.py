@@ -115,8 +115,21 @@ class Configuration:
     def _rows(self, bridge: _Bridge) -> list[Interface]:
         return [self.interfaces[row] for port in bridge.ports for row in self._ports[port]]
 
+    def ports_of(self, bridge: str) -> list[str] | None:
+        """The UUIDs of its Port rows. None if the bridge has gone."""
+        return self._bridges[bridge].ports if bridge in self._bridges else None
+
+    def bridges_of_interfaces(self) -> dict[str, str]:
+        """Both by UUID."""
+        return {
+            interface: uuid
+            for uuid, bridge in self._bridges.items()
+            for port in bridge.ports
+            for interface in self._ports[port]
+        }
+
     def wanted(self) -> Wanted:
-        ports, tunnels, bridges = {}, {}, {}
+        ports, tunnels = {}, {}
         for uuid, bridge in self._bridges.items():
             for row in self._rows(bridge):
                 if row.parsed:
@@ -124,9 +137,6 @@ class Configuration:
                 elif row.type in _NATIVE_TUNNELS:
                     tunnels[row.name] = NativeTunnel(row.type, bridge.userspace)
         self._last_wanted = ports
-        list_interfaces = any(port.userspace and port.needs_backing_port for port in ports.values())
-        for uuid, bridge in self._bridges.items():
-            rows = self._rows(bridge) if bridge.userspace and list_interfaces else []
-            bridges[uuid] = WantedBridge(bridge.name, bridge.userspace, {row.name: row.type for row in rows})
+        bridges = {uuid: WantedBridge(each.name, each.userspace) for uuid, each in self._bridges.items()}
         two_tags = bool(self._dot1q_tunnel_ports) or self._other_config.get("vlan-limit", "1") != "1"
         return Wanted(ports, bridges, tunnels, self.tunnel_ports, self._userspace_tso, two_tags)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from ovs_stt.engine.spec import FLOW, PortSpec
 from ovs_stt.linux.sockets import is_device_name
+from ovs_stt.relay.receive_flows import Receiving
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,6 @@ class WantedPort:
 class WantedBridge:
     name: str
     userspace: bool
-    # The type of each interface, by name. Filled only on the userspace datapath, while that has a backing
-    # port: a change here makes `ovs-vsctl` wait for the planner.
-    interfaces: Mapping[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -70,6 +68,8 @@ class ShownType:
     ifindex: int = 0
     # If set, the port is safe to show only on this connection, whose switch has been set up for it.
     connection: int | None = field(default=None, compare=False)
+    # A port that the switch is shown beside this one, on the same bridge.
+    receiver: HiddenPort | None = None
 
     @functools.cached_property
     def udp_port(self) -> int:
@@ -134,3 +134,5 @@ class Answer:
     # Whether there is more to do once the switch has applied the plan.
     wants_confirmation: bool = False
     faults: tuple[str, ...] = ()
+    # For the keeper, which restores these flows while no daemon runs.
+    receiving: Receiving | None = None

@@ -17,6 +17,7 @@ from ovs_stt.relay.plan import (
     ShownType,
     WantedPort,
 )
+from ovs_stt.relay.receive_flows import Receiving
 
 _NO_DAEMON: Final = "a new or changed STT port needs the daemon; start `ovs-stt run`"
 
@@ -26,7 +27,16 @@ def _row(port: WantedPort) -> Json:
 
 
 def _shown(fields: Json) -> ShownType:
-    return ShownType(fields["type"], tuple(map(tuple, fields["options"])))
+    receiver = _hidden_port(fields["receiver"]) if fields["receiver"] else None
+    return ShownType(fields["type"], tuple(map(tuple, fields["options"])), receiver=receiver)
+
+
+def _hidden_port(fields: Json) -> HiddenPort:
+    return HiddenPort(fields["name"], _shown(fields["shown"]), fields["ofport"])
+
+
+def _fields(value: Json) -> Json:
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
 
 
 def save(request: Request, answer: Answer) -> bytes:
@@ -36,10 +46,14 @@ def save(request: Request, answer: Answer) -> bytes:
         port = answer.plan.ports.get(name)
         is_current = port and (port.source is wanted.spec or port.source == wanted.spec)
         if is_current and port and port.shown and port.shown.connection in (None, request.connection):
-            shown = {"type": port.shown.type, "options": port.shown.options}
-            ports[name] = {"row": _row(wanted), "shown": shown, "status": answer.status.get(name, {})}
-    hidden = [dataclasses.asdict(bridge) for bridge in answer.plan.hidden_bridges]
-    return json.dumps({"ports": ports, "errors": answer.plan.errors, "hidden_bridges": hidden}).encode()
+            ports[name] = {"row": _row(wanted), "shown": port.shown, "status": answer.status.get(name, {})}
+    document = {
+        "ports": ports,
+        "errors": answer.plan.errors,
+        "hidden_bridges": list(answer.plan.hidden_bridges),
+        "receiving": answer.receiving,
+    }
+    return json.dumps(document, default=_fields).encode()
 
 
 class SavedPlan:
@@ -47,6 +61,7 @@ class SavedPlan:
         document = json.loads(saved)
         self._ports, self._errors = document["ports"], document["errors"]
         self._hidden = frozenset(map(_hidden_bridge, document["hidden_bridges"]))
+        self.receiving = Receiving(**document["receiving"]) if document["receiving"] else None
 
     def answer(self, request: Request) -> Answer:
         """A changed row is refused: the engine still has the old key, which may be another tenant's."""
@@ -61,5 +76,4 @@ class SavedPlan:
 
 
 def _hidden_bridge(fields: Json) -> HiddenBridge:
-    ports = tuple(HiddenPort(port["name"], _shown(port["shown"]), port["ofport"]) for port in fields["ports"])
-    return HiddenBridge(**{**fields, "ports": ports})
+    return HiddenBridge(**{**fields, "ports": tuple(map(_hidden_port, fields["ports"]))})

@@ -8,15 +8,34 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import select
 import signal
 import socket
 import sys
+import threading
 from pathlib import Path
+from typing import Final
 
+from ovs_stt.errors import SttError
 from ovs_stt.relay.keeper import read_plan
 from ovs_stt.relay.plan import Answer, Plan, Request
+from ovs_stt.relay.receive_flows import ReceiveFlows, Receiving
 from ovs_stt.relay.saved_plan import SavedPlan
 from ovs_stt.relay.server import Relay
+
+_RETRY_MILLISECONDS: Final = 5000
+
+
+def _keep_flows(rundir: Path, receiving: Receiving) -> None:
+    flows = ReceiveFlows(rundir)
+    while True:
+        with contextlib.suppress(SttError, OSError):
+            flows.notice()
+            flows.keep(receiving)
+        poller = select.poll()
+        for descriptor in flows.descriptors():
+            poller.register(descriptor, select.POLLIN)
+        poller.poll(_RETRY_MILLISECONDS)
 
 
 async def _serve(rundir: Path, switch: socket.socket, saved: SavedPlan) -> None:
@@ -30,6 +49,8 @@ async def _serve(rundir: Path, switch: socket.socket, saved: SavedPlan) -> None:
         loop.remove_reader(sys.stdin)
         serving.cancel()
 
+    if saved.receiving and saved.receiving.ports:
+        threading.Thread(target=_keep_flows, args=(rundir, saved.receiving), daemon=True).start()
     relay = Relay(rundir, Answer(0, Plan()), submit)
     serving = asyncio.create_task(relay.stand_in(switch))
     loop.add_signal_handler(signal.SIGTERM, stop)

@@ -1,19 +1,20 @@
 """The database as one switch is allowed to see it, and the switch's writes as the database gets them.
 
 An STT row is withheld until the planner has dealt with it, and then shown under a type that the switch has.
-Hidden bridges are added. Every other row passes unchanged.
+Hidden bridges and ports are added. Every other row passes unchanged.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from typing import Final
-from uuid import NAMESPACE_OID, uuid5
 
 from ovs_stt.ovs.jsonrpc import Json
-from ovs_stt.ovs.values import members
+from ovs_stt.ovs.values import members, uuids
+from ovs_stt.relay import hidden
 from ovs_stt.relay.configuration import STT, Configuration, Interface
-from ovs_stt.relay.plan import Answer, HiddenBridge, ShownType
+from ovs_stt.relay.hidden import type_columns
+from ovs_stt.relay.plan import Answer, HiddenBridge, HiddenPort, ShownType
 
 # No switch has this type, so the port fails and gets no ofport. We supply the reason.
 _REFUSED: Final = ShownType("stt-refused")
@@ -29,10 +30,6 @@ def target_row(operation: Json) -> str | None:
     return None
 
 
-def _columns(shown: ShownType) -> dict[str, Json]:
-    return {"type": shown.type, "options": ["map", shown.options]}
-
-
 def _without_defaults(row: dict[str, Json]) -> dict[str, Json]:
     """Most columns are empty, and the switch takes a whole round of its loop for each 200 kB."""
     return {name: value for name, value in row.items() if value not in _EMPTY or name == "options"}
@@ -40,33 +37,6 @@ def _without_defaults(row: dict[str, Json]) -> dict[str, Json]:
 
 def _modify(columns: dict[str, Json]) -> dict[str, Json]:
     return {"old": {}, "new": columns}
-
-
-def _hidden_id(table: str, name: str) -> str:
-    """The same in every daemon, so that the switch keeps the row across a restart of ours."""
-    return str(uuid5(NAMESPACE_OID, f"ovs-stt {table} {name}"))
-
-
-def _hidden_rows(bridge: HiddenBridge) -> list[tuple[str, dict[str, Json]]]:
-    """Each with its table. What the switch writes to them matches no row in the database, and so is lost."""
-    interfaces: dict[str, dict[str, Json]] = {bridge.name: {"type": "internal"}}
-    interfaces |= {
-        port.name: {**_columns(port.shown), "ofport_request": port.ofport} for port in bridge.ports
-    }
-    settings = [["disable-in-band", "true"]] + ([["hwaddr", bridge.mac]] if bridge.mac else [])
-    bridge_row = {
-        "name": bridge.name,
-        "datapath_type": bridge.datapath_type,
-        "fail_mode": "secure",
-        "protocols": bridge.protocols,
-        "other_config": ["map", settings],
-        "ports": ["set", [["uuid", _hidden_id("Port", name)] for name in interfaces]],
-    }
-    return [
-        ("Bridge", bridge_row),
-        *(("Port", {"name": n, "interfaces": ["uuid", _hidden_id("Interface", n)]}) for n in interfaces),
-        *(("Interface", {"name": name, **row}) for name, row in interfaces.items()),
-    ]
 
 
 class View:
@@ -81,8 +51,10 @@ class View:
         # Their `status` and `error`, as last written to the database.
         self._reported: dict[str, tuple[Mapping[str, str], str | None]] = {}
         # The UUID and the real bridges of the Open_vSwitch row.
-        self._root: tuple[str, list[Json]] | None = None
+        self._root: tuple[str, list[str]] | None = None
         self._hidden: set[HiddenBridge] = set()
+        # Each with the UUID of its bridge.
+        self._receivers: set[tuple[str, HiddenPort]] = set()
 
     def errors(self) -> dict[str, str]:
         """By interface name. Any thread may ask."""
@@ -134,6 +106,7 @@ class View:
     def rewrite_update(self, tables: Json) -> bool:
         """Edits a <table-updates> that `configuration` has seen. Returns whether it had to."""
         edited = self._rewrite_root(tables.get("Open_vSwitch", {}))
+        edited |= self._rewrite_bridges(tables.get("Bridge", {}))
         changes = tables.get("Interface", {})
         for uuid, change in list(changes.items()):
             row = self.configuration.interfaces.get(uuid)
@@ -155,7 +128,10 @@ class View:
                     del changes[uuid]
             else:
                 changes[uuid] = self._replace_type(uuid, change, now)
-        return self._yield_udp_ports(changes) or edited
+        if self._yield_udp_ports(changes):
+            self._refresh_receivers(tables)
+            return True
+        return edited
 
     def _yield_udp_ports(self, changes: Json) -> bool:
         """A backing port leaves in the very update in which a real tunnel comes to its UDP port."""
@@ -164,7 +140,7 @@ class View:
         rows = [uuid for uuid, shown in self._shown.items() if self._is_taken(shown)]
         for uuid in rows:
             self._shown[uuid] = _REFUSED
-            changes.setdefault(uuid, _modify({}))["new"].update(_columns(_REFUSED))
+            changes.setdefault(uuid, _modify({}))["new"].update(type_columns(_REFUSED))
         return bool(rows)
 
     def _replace_type(self, uuid: str, change: Json, shown: ShownType) -> Json:
@@ -172,9 +148,9 @@ class View:
         self._shown[uuid] = shown
         self._real[uuid] = {"type": row["type"], "options": row["options"]}
         if "old" not in change:
-            return {"new": row | _columns(shown)}
+            return {"new": row | type_columns(shown)}
         # The switch keeps its own idea of `status`; otherwise it would write it again and again.
-        return _modify({name: row[name] for name in change["old"] if name != "status"} | _columns(shown))
+        return _modify({name: row[name] for name in change["old"] if name != "status"} | type_columns(shown))
 
     def _forget(self, uuid: str) -> None:
         del self._shown[uuid], self._real[uuid]
@@ -184,13 +160,24 @@ class View:
         for uuid, change in changes.items():
             self._root = None
             if "new" in change:
-                self._root = (uuid, members(change["new"]["bridges"]))
+                self._root = (uuid, uuids(change["new"]["bridges"]))
                 if self._hidden:
                     change["new"]["bridges"] = self._with_hidden(self._root[1])
         return bool(changes and self._hidden)
 
-    def _with_hidden(self, bridges: list[Json]) -> Json:
-        return ["set", bridges + [["uuid", _hidden_id("Bridge", bridge.name)] for bridge in self._hidden]]
+    def _with_hidden(self, bridges: list[str]) -> Json:
+        return hidden.references(bridges, "Bridge", (bridge.name for bridge in self._hidden))
+
+    def _rewrite_bridges(self, changes: Json) -> bool:
+        edited = changes.keys() & {bridge for bridge, _ in self._receivers}
+        for bridge in edited:
+            if "new" in changes[bridge]:
+                changes[bridge]["new"]["ports"] = self._with_receivers(bridge)
+        return bool(edited)
+
+    def _with_receivers(self, bridge: str) -> Json:
+        names = (port.name for home, port in self._receivers if home == bridge)
+        return hidden.references(self.configuration.ports_of(bridge) or (), "Port", names)
 
     def refresh(self) -> Json:
         """The next <table-updates> that brings the switch into line with the plan. Empty when it is."""
@@ -205,7 +192,7 @@ class View:
                 now = _REFUSED
             real = self._real[uuid]
             replaced = {"type": real["type"], "options": real["options"]}
-            columns = _columns(now) if now else replaced
+            columns = type_columns(now) if now else replaced
             change = {"new": real | columns} if before is _WITHHELD else _modify(columns)
             tables.setdefault("Interface", {})[uuid] = change
             if now:
@@ -213,7 +200,23 @@ class View:
             else:
                 self._forget(uuid)
         self._refresh_hidden_bridges(tables)
+        self._refresh_receivers(tables)
         return tables
+
+    def _refresh_receivers(self, tables: Json) -> None:
+        """A receiver comes and goes with the type that its row is shown under."""
+        ports = {uuid: shown.receiver for uuid, shown in self._shown.items() if shown.receiver}
+        bridges = self.configuration.bridges_of_interfaces() if ports else {}
+        wanted = {(bridges[uuid], port) for uuid, port in ports.items() if uuid in bridges}
+        leaving = self._receivers - wanted
+        changed = leaving or wanted - self._receivers
+        self._receivers ^= changed
+        for _, port in changed:
+            hidden.write_changes(tables, hidden.port_rows(port), bool(leaving))
+        for bridge in {bridge for bridge, _ in changed}:
+            if self.configuration.ports_of(bridge) is not None:
+                change = tables.setdefault("Bridge", {}).setdefault(bridge, _modify({}))
+                change["new"]["ports"] = self._with_receivers(bridge)
 
     def _refresh_hidden_bridges(self, tables: Json) -> None:
         planned = self.answer.plan.hidden_bridges
@@ -225,9 +228,7 @@ class View:
         # Removals get an update of their own, since the same rows may come back.
         leaving = self._hidden - wanted
         for bridge in leaving or wanted - self._hidden:
-            for table, row in _hidden_rows(bridge):
-                change = {"old": {}} if leaving else {"new": row}
-                tables.setdefault(table, {})[_hidden_id(table, row["name"])] = change
+            hidden.write_changes(tables, hidden.bridge_rows(bridge), bool(leaving))
         self._hidden = self._hidden - leaving if leaving else wanted
         tables["Open_vSwitch"] = {self._root[0]: _modify({"bridges": self._with_hidden(self._root[1])})}
 

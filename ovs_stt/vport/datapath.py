@@ -97,7 +97,7 @@ class DatapathSupport(abc.ABC):
     ) -> Mapping[str, Attachment | SttError]:
         """For each wanted port on this datapath that needs a backing port. The engine gets them next."""
 
-    def configure(self, request: Request, ports: Mapping[str, PortSpec], blocked: Set[int]) -> bool:
+    def configure(self, request: Request, ports: Mapping[str, PortSpec]) -> bool:
         """Sets the switch and the host up. False if the switch has yet to make a hidden bridge."""
         return True
 
@@ -123,7 +123,3 @@ class DatapathSupport(abc.ABC):
 
     def close(self) -> None:  # noqa: B027
         """Leaves everything forwarding."""
-
-    def remove(self) -> list[str]:
-        """For `cleanup`, when the switch has let go of its backing ports. Returns what it removed."""
-        return []

@@ -40,7 +40,8 @@ class Planner:
         self._engine = engine
         self._block = UdpBlock()
         self._udp_ports = UdpPorts()
-        self._datapaths: tuple[DatapathSupport, ...] = KernelSupport(engine, rundir), UserspaceSupport(rundir)
+        self._userspace = UserspaceSupport(engine, rundir)
+        self._datapaths: tuple[DatapathSupport, ...] = KernelSupport(engine, rundir), self._userspace
         # What the engine was last asked for, and whether it has taken that in. At first, the adopted ports.
         self._specs = self._live_ports()
         self._engine_has_specs = False
@@ -122,9 +123,9 @@ class Planner:
                 if self._engine_has_specs:
                     self._block.block(self._udp_ports.claimed)
         unfinished = errors or hidden or self._block.ports or any(p.has_traces() for p in self._datapaths)
-        self.answer = Answer(
-            request.serial, Plan(ports, errors, hidden), self._statuses(live), bool(unfinished)
-        )
+        receiving = self._userspace.receiving(self._backed_by(self._userspace, live))
+        plan = Plan(ports, errors, hidden)
+        self.answer = Answer(request.serial, plan, self._statuses(live), bool(unfinished), (), receiving)
 
     def _choose_specs(self, wanted: Wanted, errors: dict[str, str]) -> dict[str, PortSpec]:
         self._udp_ports.begin_pass(wanted.tunnel_ports, self._block.ports)
@@ -220,7 +221,7 @@ class Planner:
         """Returns the backing ports that the switch may be shown."""
         ready, failures = False, len(self._failures)
         with self._attempt():
-            ready = datapath.configure(request, ports, self._block.ports)
+            ready = datapath.configure(request, ports)
             hidden = set(datapath.hidden_bridges(ports))
             # At any other time, the switch is more likely to be stopping.
             overdue = request.serial != self.answer.serial or self.answer.faults

@@ -18,7 +18,7 @@ from ovs_stt.relay.server import Relay
 from ovs_stt.relay.session import State
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX
 from ovs_stt.vport.userspace import devices
-from ovs_stt.vport.userspace.support import UserspaceSupport
+from ovs_stt.vport.userspace.support import remove
 from ovs_stt.wide_keys.watcher import HELPER_BRIDGE
 
 # A switch that has lost the relay tries again at least every 8 seconds.
@@ -31,10 +31,8 @@ def _switch_runs(rundir: Path) -> bool:
 
 async def _remove_from_switch(rundir: Path) -> list[str]:
     """A running switch keeps its last configuration, so we serve it one more, without STT ports."""
-    userspace = UserspaceSupport(rundir)
     if not is_listening(rundir / DATABASE_SOCKET) or not _switch_runs(rundir):
-        # pyroute2 runs an event loop of its own, so it cannot share a thread with ours.
-        return await asyncio.to_thread(userspace.remove)
+        return remove(rundir)
 
     def refuse(request: Request | None) -> None:
         if not request:
@@ -49,7 +47,7 @@ async def _remove_from_switch(rundir: Path) -> list[str]:
         while time.monotonic() < deadline and not ((switch := relay.switch()) and switch.state is State.IDLE):
             await asyncio.sleep(0.05)
         # The switch answers OpenFlow only while it is being served.
-        return await asyncio.to_thread(userspace.remove)
+        return await asyncio.to_thread(remove, rundir)
 
 
 def cleanup(rundir: Path) -> list[str]:

@@ -25,7 +25,7 @@ PEER = ip_address("192.0.2.2")
 PATH_FIELDS = "remote local device carrier_up mtu problem"
 PORT_COUNTERS = "rx_packets rx_bytes rx_dropped tx_packets tx_bytes tx_dropped"
 FINDINGS = """
-    carrier_exposed daemon_fault error foreign_filter ipsec_policy no_allow_list no_carrier no_daemon
+    daemon_fault error foreign_filter ipsec_policy no_allow_list no_carrier no_daemon
     no_route no_tso not_listening not_probed note offloads_off path_mtu peer_not_allowed peer_not_listening
     peer_silent peer_unreachable port_down port_mtu port_refused relay_bypassed small_buffers
     stateful_firewall switch_disconnected switch_down unknown_key userspace_tso_off warning wrong_device

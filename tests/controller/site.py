@@ -13,6 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from ovs_stt.lab import WaitTimeout
 from ovs_stt.lab.controller import STATUS_PORT, Controller, connect_arguments
+from ovs_stt.ovs.openflow import COOKIE as DAEMON_COOKIE
 from tests.support import Capture, wait_until
 
 FILE = """\
@@ -185,8 +186,9 @@ class Site:
         host.run("ovs-ofctl", "add-flows", "br0", "-", input=flows)
 
     def all_flows(self, host):
-        """Whoever's they are, but for those of the marker."""
-        return self.flows(host, "").keys() - self.flows(host, f"{_MARKER_COOKIE}/-1").keys()
+        """Whoever's they are, but for those of the marker and of the daemon."""
+        others = self.flows(host, f"{_MARKER_COOKIE}/-1") | self.flows(host, f"cookie={DAEMON_COOKIE}/-2")
+        return self.flows(host, "").keys() - others.keys()
 
     def problems(self, host, kind):
         switch = self.switch_status(host)

@@ -37,18 +37,6 @@ def test_the_switch(make_lab):
     assert "switch_down" in doctor(a)
 
 
-def test_a_bridge_that_depends_on_guard_flows_for_a_link_local_address(make_lab):
-    a = make_lab().hosts[0]
-    a.switch.start()
-    a.switch.add_bridge("br0")
-    a.add_tenant("red0")
-    a.switch.add_stt_port("br0", "stt0")
-    assert "carrier_exposed" not in doctor(a)
-    a.ip("link set br0 up")
-    apply_fix(a, wait_until(lambda: doctor(a).get("carrier_exposed"), "the finding"))
-    assert "carrier_exposed" not in doctor(a)
-
-
 @pytest.mark.guest
 def test_small_socket_buffers(make_lab):
     """In the guest, because the setting belongs to the whole machine."""

@@ -1,6 +1,7 @@
 """Keeping flows on a bridge, with the test playing the bridge."""
 
 import contextlib
+import select
 import socket
 import struct
 from concurrent.futures import ThreadPoolExecutor
@@ -25,11 +26,11 @@ def play_bridge(listener, deletions):
     with listener.accept()[0] as connection, connection.makefile("rb") as stream:
         connection.sendall(message(HELLO))
         while header := stream.read(8):
-            stream.read(int.from_bytes(header[2:4]) - 8)
+            body = stream.read(int.from_bytes(header[2:4]) - 8)
             if header[1] == ECHO_REQUEST:
-                echoes += 1
-                removal = message(FLOW_REMOVED, COOKIE.to_bytes(8)) if echoes <= deletions else b""
-                connection.sendall(removal + message(ECHO_REPLY))
+                echoes += bool(body)
+                removal = message(FLOW_REMOVED, COOKIE.to_bytes(8)) if body and echoes <= deletions else b""
+                connection.sendall(removal + message(ECHO_REPLY, body))
     return echoes
 
 
@@ -40,9 +41,10 @@ def test_a_flow_that_is_deleted_as_it_is_added_is_added_again(tmp_path, deletion
         listener.listen()
         listener.settimeout(PATIENCE)
         echoes = pool.submit(play_bridge, listener, deletions)
-        outcome = (
-            pytest.raises(OSError, match="keeps deleting") if deletions == 3 else contextlib.nullcontext()
-        )
-        with contextlib.closing(Connection(tmp_path / "br0.mgmt")) as connection, outcome:
+        with contextlib.closing(Connection(tmp_path / "br0.mgmt")) as connection:
             connection.replace_flows([FlowEntry(1, b"")])
+            if deletions == 3:
+                # After three rounds it gives up for now, and calls for another try.
+                assert select.select([connection], [], [], PATIENCE)[0]
+            assert connection.needs_repair() == (deletions == 3)
         assert echoes.result() == rounds

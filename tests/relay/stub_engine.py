@@ -40,6 +40,9 @@ class StubEngine:
     def refusals(self, owner):
         return {}
 
+    def refuse_keys(self, keys):
+        pass
+
     def sync(self):
         pass
 

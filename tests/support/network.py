@@ -58,7 +58,7 @@ def await_switch(host):
 
 
 def set_flows(host, *flows, bridge="br0"):
-    """Flows of the backing ports' guard stay, since they have a cookie."""
+    """The daemon's own flows stay, since they have a cookie."""
     changes = ["delete table=0,cookie=0/-1", *(f"add {flow}" for flow in flows)]
     host.run("ovs-ofctl", "--names", "add-flows", bridge, "-", input="\n".join(changes) + "\n")
     # Until then, the datapath may go on with flows that it has cached.

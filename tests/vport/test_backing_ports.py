@@ -186,22 +186,7 @@ def test_an_underlay_bridge_lets_no_geneve_in(userspace):
         set_flows(a, *join("red"))
         port = backing_udp_port(a)
         assert_closed_to_geneve(a, b, port)
-
-        def guards():
-            """One for each of the host's two addresses, its link-local one, and the helper bridge's two."""
-            return a.switch.ofctl("-OOpenFlow13", "dump-flows", "br-phy").count(f"tp_dst={port} actions=drop")
-
-        a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
-        wait_until(lambda: guards() == 5, "the guard flows")
-        assert a.switch.ofctl("dump-flows", "br0").count("actions=") == 2
-        # Without them the same packets do get in.
-        a.daemon.stop()
-        a.switch.ofctl("-OOpenFlow13", "del-flows", "br-phy", "udp")
-        received_by(a.red, lambda: send_geneve(b, a.address, port, probe_frame("forged")), "forged")
-        a.daemon.start()
-        wait_until(lambda: guards() == 5, "the guard flows")
-        a.switch.vsctl("del-port", "stt0")
-        assert guards() == 0
+        assert a.switch.ofctl("-OOpenFlow13", "dump-flows", "br-phy").count("actions=") == 1
 
 
 def test_a_chosen_source_gives_way_to_real_tunnels(userspace):

@@ -25,6 +25,11 @@ SET_WIDE_KEY = f"set_field:0xffffff->tun_id,set_field:{WIDE_KEY:#x}->tun_metadat
 MATCH_WIDE_KEY = f"tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x}"
 
 
+def ipv6_destination(network):
+    """What flows on the first host see as tun_ipv6_dst."""
+    return network.hosts[0].address6 if network.datapath == "system" else "fe80::7374:7401"
+
+
 @pytest.mark.kernel_datapath
 def test_three_hosts_and_two_tenants(network):
     def configure(host):
@@ -67,10 +72,11 @@ def test_a_flow_port_talks_to_a_fixed_one(network, field):
     a, b, _ = network.hosts
     ours, theirs = (a.address, b.address) if field == "tun" else (a.address6, b.address6)
     a.switch.add_stt_port()
+    seen_as = ours if field == "tun" else ipv6_destination(network)
     set_flows(
         a,
         f"in_port=red,actions=set_field:7->tun_id,set_field:{theirs}->{field}_dst,output:stt0",
-        f"in_port=stt0,tun_id=7,{field}_src={theirs},{field}_dst={ours},actions=output:red",
+        f"in_port=stt0,tun_id=7,{field}_src={theirs},{field}_dst={seen_as},actions=output:red",
     )
     b.switch.add_stt_port(remote_ip=ours, key=7)
     set_flows(b, *join("red"))
@@ -138,7 +144,7 @@ def test_forwarding_a_wide_key(network, key, actions, forwarded):
 def test_a_wide_key_arrives_over_ipv6(network):
     a, b, _ = network.hosts
     a.switch.add_stt_port()
-    match = f"{MATCH_WIDE_KEY},tun_ipv6_src={b.address6},tun_ipv6_dst={a.address6}"
+    match = f"{MATCH_WIDE_KEY},tun_ipv6_src={b.address6},tun_ipv6_dst={ipv6_destination(network)}"
     set_flows(a, f"in_port=stt0,{match},actions=output:red")
     frame = probe_frame("wide")
     assert (
@@ -177,11 +183,43 @@ def test_no_key_is_taken_for_another(network):
 
 @pytest.mark.kernel_datapath
 def test_a_plain_wide_tun_id(network):
-    """The userspace datapath cuts it before we see it, as the manual says."""
+    """The userspace datapath cuts it to blue's key before we see it."""
     a, b, _ = network.hosts
     a.switch.add_stt_port(remote_ip=b.address, key="flow")
-    set_flows(a, *join("red", actions=f"set_field:{WIDE_KEY:#x}->tun_id,"))
-    assert probe_from(a.red).key == (WIDE_KEY if network.datapath == "system" else WIDE_KEY & 0xFFFFFF)
+    key = 0x1122334455000064
+    set_flows(a, *join("red", actions=f"set_field:{key:#x}->tun_id,"))
+    if network.datapath == "system":
+        assert probe_from(a.red).key == key
+        return
+    (fault,) = wait_until(lambda: report(a)["faults"], "the fault")
+    assert f"in_port={column(a, 'red', 'ofport')},actions=" in fault
+    assert f"{key:#x}" in fault
+    dropped = report(a)["drops"]["wide_key_cut"]
+    with Capture(a, "eth0", direction="out") as capture:
+        frame = probe_frame("cut")
+        wait_until(lambda: send_frame(a.red, frame) or report(a)["drops"]["wide_key_cut"] > dropped)
+    assert stt_frames(capture) == []
+    set_flows(a, *join("blue", actions="set_field:0x64->tun_id,"))
+    assert probe_from(a.blue).key == 0x64
+    wait_until(lambda: not report(a)["faults"], "the fault to go")
+
+
+def test_a_fixed_peers_frames_have_its_address(network):
+    a, b, _ = network.hosts
+    a.switch.add_stt_port(remote_ip=b.address, key="flow")
+    set_flows(a, f"in_port=stt0,tun_id=4,tun_src={b.address},actions=red")
+    received_by(a.red, lambda: send_stt(b, a.address, probe_frame("fields"), key=4), "fields")
+
+
+def test_a_frame_that_is_sent_on_with_no_new_peer_does_not_come_back(network):
+    a, b, _ = network.hosts
+    a.switch.add_stt_port()
+    set_flows(a, "in_port=stt0,actions=red,in_port")
+    with Capture(a.red, "eth0", direction="in") as capture:
+        received_by(a.red, lambda: send_stt(b, a.address, probe_frame("first")), "first")
+        send_stt(b, a.address, probe_frame("once"))
+        received_by(a.red, lambda: send_stt(b, a.address, probe_frame("last")), "last")
+    assert sum(b"once" in frame for frame in capture.frames()) == 1
 
 
 def test_a_users_own_option_may_come_before_the_wide_key(network):

@@ -47,16 +47,38 @@ def test_an_upgrade_loses_no_ping_port_or_counter(make_lab, datapath):
     for host in lab.hosts:
         host.daemon.start(env={"PYTHONPATH": str(released.FOLDER)})
     a, b = connect_both_kinds(Network(lab, datapath))
+    # On the userspace datapath, these made the released version add guard flows and turn IPv6 off.
+    a.add_addresses("br0", "10.9.0.1/24")
+    a.ip("link add vm0 type veth peer name vm1")
+    a.switch.add_port("br0", "vm0")
     for host, peer in ((a, b), (b, a)):
         ends = f"set_field:{host.address}->tun_src,set_field:{peer.address}->tun_dst,"
         wide_key = f"set_field:0xffffff->tun_id,set_field:{WIDE_KEY:#x}->tun_metadata0,"
-        from_peer = f"in_port=stt1,tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x},actions=blue"
-        set_flows(host, *join("red"), f"in_port=blue,actions={ends}{wide_key}stt1", from_peer)
+        from_peer = f"tun_src={peer.address},tun_dst={host.address}"
+        host.switch.add_stt_port(name="stt2", remote_ip=peer.address, in_key=2, out_key="flow")
+        host.add_tenant("green", f"198.51.100.{host.number}/24")
+        set_flows(
+            host,
+            *join("red"),
+            f"in_port=blue,actions={ends}{wide_key}stt1",
+            f"in_port=stt1,{from_peer},tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x},actions=blue",
+            "in_port=green,actions=set_field:2->tun_id,stt2",
+            f"in_port=stt2,tun_src={peer.address},actions=green",
+        )
         host.stt("link", "add", "plain", "remote", peer.address, "key", "9")
         host.add_addresses("plain", f"203.0.113.{host.number}/24")
-    routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address), (a, b, "203.0.113.2")
-    ping(a, "203.0.113.2")
+    routes = [(one, other, other.address) for one, other in zip(a.tenants, b.tenants, strict=True)]
+    routes.append((a, b, "203.0.113.2"))
+    for client, _, address in routes:
+        ping(client, address)
+
+    def guards():
+        disabled = a.run("cat", "/proc/sys/net/ipv6/conf/vm0/disable_ipv6").stdout != "0\n"
+        return disabled, "actions=drop" in a.switch.ofctl("dump-flows", "br0")
+
+    assert guards() == (datapath == "netdev",) * 2
     with without_loss(*routes, interval=0.02):
         upgrade(a)
         upgrade(b)
+    assert guards() == (False, False)
     a.switch.add_stt_port(name="fresh", remote_ip=b.address, key=3)

@@ -31,6 +31,7 @@ DROP_REASONS: Final = {
     "device_dropped": "the kernel dropped the frame at a device of ours, often for a full backlog",
     "wide_key_undelivered": "a wide key arrived while its way into the switch was not ready",
     "not_accelerated": "an accelerated frame came from an unlisted peer, or for a missing tunnel",
+    "wide_key_cut": "a flow sets a wide tun_id, which the userspace datapath cuts down to this key",
 }
 
 # 0 means "not dropped".

@@ -21,6 +21,7 @@ INDEX: Final = struct.Struct("=I")
 FIRST: Final = INDEX.pack(0)
 PRESENT: Final = b"\1"
 TX_PORT_KEY: Final = struct.Struct("=II")
+CUT_KEY: Final = struct.Struct("=II")
 PEER_PORT: Final = struct.Struct("=Q16s")
 # Behind a tunnel: ifindex, MTU, MAC, UDP port, attachment, flags, the switch's two addresses.
 PORT_TAIL: Final = struct.Struct("=II6sHII16s16s")
@@ -65,6 +66,7 @@ class PortFlag(enum.IntFlag):
     KEEP_DESTINATION = 1 << 2
     ALL_FIXED = 1 << 3
     THROUGH_HELPER = 1 << 4
+    IPV6_ONLY = 1 << 5
 
 
 class DeviceFlag(enum.IntFlag):

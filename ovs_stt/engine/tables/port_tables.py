@@ -98,7 +98,7 @@ def _pack_port(port: Port) -> bytes:
     if isinstance(attachment, GeneveBacking):
         mac, udp_port = bytes.fromhex(attachment.switch_mac.replace(":", "")), attachment.udp_port
         switch = layout.pack_address(attachment.switch_ipv4), layout.pack_address(attachment.switch_ipv6)
-        flags |= PortFlag.KEEP_DESTINATION
+        flags |= PortFlag.KEEP_DESTINATION | (PortFlag.IPV6_ONLY if attachment.ipv6_only else 0)
     code = _ATTACHMENT_CODES[type(attachment)]
     tail = layout.PORT_TAIL.pack(
         endpoint.ifindex, endpoint.mtu, mac, socket.htons(udp_port), code, flags, *switch

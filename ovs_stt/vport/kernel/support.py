@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
@@ -60,7 +60,7 @@ class KernelSupport(DatapathSupport):
             port = HiddenPort(_HELPER_PORT, ShownType("geneve", tuple(options.items())), 1)
             yield HiddenBridge(HELPER_BRIDGE, "system", (port,))
 
-    def configure(self, request: Request, ports: Mapping[str, PortSpec], blocked: Set[int]) -> bool:
+    def configure(self, request: Request, ports: Mapping[str, PortSpec]) -> bool:
         """The ports work without the helper, for keys that do not need it. So nothing waits for it."""
         if not self._watcher and not self._helper_device and not self._key_path.helper:
             return True

@@ -2,5 +2,6 @@
 
     stt0 (Geneve port) <-> our routes <-> helper bridge <-> veth pair <-> the engine
 
-`support` sets all of this up and keeps it so.
+`support` sets all of this up and keeps it so. relay/receive_flows.py says why nobody else can pose as
+the engine.
 """

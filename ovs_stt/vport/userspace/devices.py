@@ -1,21 +1,18 @@
-"""The helper bridge's network devices, and what it must know of the host's."""
+"""The helper bridge's network devices, and its addresses."""
 
 from __future__ import annotations
 
 import contextlib
-import errno
+import secrets
 import socket
 from collections.abc import Iterator
-from dataclasses import dataclass
-from ipaddress import IPv4Address, IPv6Address, IPv6Network, ip_address
-from typing import Any, Final
+from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, IPv6Network
+from pathlib import Path
+from typing import Final
 
-from pyroute2 import IPRoute
-from pyroute2.netlink.exceptions import NetlinkError
-
-from ovs_stt.engine.spec import Address, GeneveBacking
+from ovs_stt.engine.spec import GeneveBacking
 from ovs_stt.errors import SttError
-from ovs_stt.linux import links
+from ovs_stt.linux import addresses, links, routes
 from ovs_stt.linux.netlink import Group, Netlink, Notifications
 from ovs_stt.linux.offloads import Offloads, set_offloads
 
@@ -35,17 +32,10 @@ GATEWAY_MAC: Final = "02:73:74:74:00:02"
 
 # Room for a jumbo frame and the Geneve headers; the switch sizes its receive buffers by it.
 _MTU: Final = 16384
-_NO_LINK_LOCAL: Final = {"attrs": [("AF_INET6", {"attrs": [("IFLA_INET6_ADDR_GEN_MODE", 1)]})]}
-_IFA_F_NODAD, _IFA_F_NOPREFIXROUTE = 0x02, 0x200
-_RTN_UNICAST: Final = 1
-
-
-@dataclass(frozen=True)
-class HostAddress:
-    address: Address
-    device: str
-    # None on a device without an Ethernet header, such as the loopback, and for an automatic address.
-    mac: str | None = None
+_LINK_LOCAL: Final = IPv6Network("fe80::/10")
+_IPV6_SETTINGS: Final = Path("/proc/sys/net/ipv6/conf")
+# Version 0.1.0 wrote this to `disable_ipv6` of the switch's ports.
+_DISABLED_BY_US: Final = "7471"
 
 
 def host_events() -> Notifications:
@@ -55,13 +45,8 @@ def host_events() -> Notifications:
     return Notifications(socket.NETLINK_ROUTE, groups, queue_bytes=1 << 16)
 
 
-def is_automatic(address: Address) -> bool:
-    """Linux gives every veth such an address, and it cannot be a tunnel's end."""
-    return address.version == 6 and address.is_link_local
-
-
-def backing(udp_port: int) -> GeneveBacking:
-    return GeneveBacking(ENGINE_END, udp_port, HELPER_MAC, BRIDGE_IPV4, BRIDGE_IPV6)
+def backing(udp_port: int, ipv6_only: bool) -> GeneveBacking:
+    return GeneveBacking(ENGINE_END, udp_port, HELPER_MAC, BRIDGE_IPV4, BRIDGE_IPV6, ipv6_only)
 
 
 def exists(name: str) -> bool:
@@ -73,57 +58,80 @@ def any_exists() -> bool:
 
 
 @contextlib.contextmanager
-def _netlink(purpose: str) -> Iterator[Any]:
+def _netlink(purpose: str) -> Iterator[Netlink]:
     try:
-        with IPRoute() as netlink:
+        with contextlib.closing(Netlink()) as netlink:
             yield netlink
-    except (NetlinkError, OSError) as error:
+    except OSError as error:
         raise SttError(f"cannot {purpose}: {error}") from None
 
 
 def create_link() -> None:
     if exists(ENGINE_END) and exists(HELPER_PORT):
         return
-    with _netlink(f"make the veth pair {ENGINE_END} and {HELPER_PORT}; are both names free?") as netlink:
-        netlink.link(
-            "add", ifname=ENGINE_END, kind="veth", mtu=_MTU, peer={"ifname": HELPER_PORT, "mtu": _MTU}
+    if not _IPV6_SETTINGS.exists():
+        raise SttError(
+            "on the userspace datapath, it needs IPv6 inside the host; boot without ipv6.disable=1, "
+            "or use a fixed port with a short name"
         )
+    with _netlink(f"make the veth pair {ENGINE_END} and {HELPER_PORT}; are both names free?") as netlink:
+        links.add_veth(netlink, ENGINE_END, HELPER_PORT, _MTU)
+        links.set_mtu(netlink, socket.if_nametoindex(ENGINE_END), _MTU)
         for name in (ENGINE_END, HELPER_PORT):
-            index = socket.if_nametoindex(name)
-            # Fails on a host without IPv6, which needs no such setting.
-            with contextlib.suppress(NetlinkError):
-                netlink.link("set", index=index, IFLA_AF_SPEC=_NO_LINK_LOCAL)
-            netlink.link("set", index=index, state="up")
+            links.disable_ipv6(name)
+            links.set_up(netlink, socket.if_nametoindex(name))
         # With userspace TSO, the switch would leave the outer checksum and the segmenting to this device.
-        with contextlib.closing(Netlink()) as sock:
-            set_offloads(sock, HELPER_PORT, Offloads.NONE)
+        set_offloads(netlink, HELPER_PORT, Offloads.NONE)
 
 
-def address_bridge() -> bool:
-    """Returns whether IPv6 works. The device stays down, so the host gets no route through it."""
+def _bridge_addresses() -> set[addresses.Interface]:
+    with _netlink(f"list the addresses of {HELPER_BRIDGE}") as netlink:
+        return addresses.of_device(netlink, index) if (index := links.index_of(HELPER_BRIDGE)) else set()
+
+
+def find_secret() -> IPv6Address:
+    """The bridge's address that only the switch and the daemon know. A new one unless the bridge has it."""
+    for address in _bridge_addresses():
+        if isinstance(address, IPv6Interface) and address.network.prefixlen == address.max_prefixlen:
+            return address.ip
+    return _LINK_LOCAL[secrets.randbelow(_LINK_LOCAL.num_addresses)]
+
+
+def _needed_addresses(secret: IPv6Address) -> list[addresses.Interface]:
+    return [IPv6Interface(secret), IPv6Interface((BRIDGE_IPV6, 126)), IPv4Interface((BRIDGE_IPV4, 30))]
+
+
+def has_addresses(secret: IPv6Address) -> bool:
+    return _bridge_addresses().issuperset(_needed_addresses(secret))
+
+
+def address_bridge(secret: IPv6Address) -> None:
+    """The device stays down, so the host gets no route through it."""
+    if has_addresses(secret):
+        return
     with _netlink(f"give {HELPER_BRIDGE} its addresses") as netlink:
         index = socket.if_nametoindex(HELPER_BRIDGE)
+        # The host may have IPv6 off by default.
+        if (setting := _IPV6_SETTINGS / HELPER_BRIDGE / "disable_ipv6").read_text().strip() != "0":
+            setting.write_text("0")
+        # Only a new IPv4 address brings a route event, on which the switch rereads both kinds.
+        passing = IPv4Interface(GATEWAY_IPV4 + 1)
+        for address in (*_needed_addresses(secret), passing):
+            addresses.add_without_route(netlink, index, address)
+        addresses.remove(netlink, index, passing)
 
-        def add(address: Address, flags: int) -> None:
-            try:
-                prefix = address.max_prefixlen - 2
-                netlink.addr("add", index=index, address=str(address), prefixlen=prefix, flags=flags)
-            except NetlinkError as error:
-                if error.code != errno.EEXIST:
-                    raise
 
-        # IPv6 first: only the IPv4 address brings a route event, on which the switch rereads both.
-        has_ipv6 = False
-        with contextlib.suppress(NetlinkError):
-            add(BRIDGE_IPV6, _IFA_F_NODAD | _IFA_F_NOPREFIXROUTE)
-            has_ipv6 = True
-        add(BRIDGE_IPV4, _IFA_F_NOPREFIXROUTE)
-    return has_ipv6
+def restore_ipv6() -> None:
+    """On the devices from which version 0.1.0 took it."""
+    for setting in _IPV6_SETTINGS.glob("*/disable_ipv6"):
+        with contextlib.suppress(FileNotFoundError):
+            if setting.read_text().strip() == _DISABLED_BY_US:
+                setting.write_text("0")
 
 
 def delete(name: str) -> None:
     with _netlink(f"remove {name}") as netlink:
-        netlink.link("del", ifname=name)
+        links.remove(netlink, [socket.if_nametoindex(name)])
 
 
 def remove() -> list[str]:
@@ -134,25 +142,7 @@ def remove() -> list[str]:
     return names
 
 
-def host_addresses() -> frozenset[HostAddress]:
-    """All at which the switch unwraps tunnel packets."""
-    found = set()
-    with _netlink("list the host's addresses") as netlink, contextlib.closing(Netlink()) as sock:
-        by_index = {link.ifindex: link for link in links.all_links(sock)}
-        for message in netlink.get_addr():
-            address = ip_address(message.get_attr("IFA_LOCAL") or message.get_attr("IFA_ADDRESS"))
-            # A device may be newer than the list; its event is on the way.
-            if not address.is_loopback and (link := by_index.get(message["index"])):
-                mac = link.mac.hex(":") if link.mac and not is_automatic(address) else None
-                found.add(HostAddress(address, link.name, mac))
-    return frozenset(found)
-
-
 def host_ipv6_prefixes() -> frozenset[IPv6Network]:
     with _netlink("list the host's IPv6 routes") as netlink:
-        prefixes = {
-            IPv6Network((route.get_attr("RTA_DST") or "::", route["dst_len"]))
-            for route in netlink.route("dump", family=socket.AF_INET6)
-            if route["type"] == _RTN_UNICAST and route["family"] == socket.AF_INET6
-        }
+        prefixes = routes.ipv6_prefixes(netlink)
     return frozenset(prefix for prefix in prefixes if not (prefix.is_link_local or prefix.is_multicast))

@@ -16,6 +16,8 @@ from ovs_stt.vport.userspace.devices import GATEWAY_IPV4, GATEWAY_IPV6, GATEWAY_
 
 # Only backing ports have this mark, so only they follow our routes. OVS reads it as a signed number.
 ROUTE_MARK: Final = 0x73747401
+# No route has this one.
+UNROUTED_MARK: Final = ROUTE_MARK + 1
 
 Route = tuple[IPv4Network | IPv6Network, int]
 
@@ -25,7 +27,7 @@ _ANY_IPV4: Final = IPv4Network("0.0.0.0/0")
 _ANY_IPV6: Final = IPv6Network("::/0")
 
 
-def wanted_routes(has_ipv6: bool, steering: bool, host_ipv6: Set[IPv6Network]) -> frozenset[Route]:
+def wanted_routes(steering: bool, host_ipv6: Set[IPv6Network]) -> frozenset[Route]:
     """Marked ports need only default routes. Unmarked ones compete with the host's routes.
 
     The switch ranks a route by its prefix length, plus 32 if it is a user's. So two halves beat every
@@ -35,7 +37,7 @@ def wanted_routes(has_ipv6: bool, steering: bool, host_ipv6: Set[IPv6Network]) -
     if steering:
         routes.update((half, 0) for half in _ANY_IPV4.subnets())
         routes.update((prefix, 0) for prefix in (_ANY_IPV6, *host_ipv6))
-    return frozenset(route for route in routes if has_ipv6 or route[0].version == 4)
+    return frozenset(routes)
 
 
 class SwitchControl:

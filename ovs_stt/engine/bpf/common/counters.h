@@ -35,6 +35,7 @@ enum drop_reason {
 	DEVICE_DROPPED, /* counted by the daemon */
 	WIDE_KEY_UNDELIVERED,
 	NOT_ACCELERATED,
+	WIDE_KEY_CUT,
 	DROP_SLOTS = 64,
 };
 

@@ -47,6 +47,7 @@ enum port_flag {
 	/* On a backing port, its bridge need not have mapped the wide-key option, so the option is left out. */
 	ALL_FIXED = 1 << 3,
 	THROUGH_HELPER = 1 << 4,
+	IPV6_ONLY = 1 << 5,
 };
 
 struct port {
