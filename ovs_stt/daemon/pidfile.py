@@ -32,7 +32,6 @@ def own_rundir(rundir: Path) -> Iterator[list[Path]]:
         raise SttError(
             f"cannot use {rundir} as the run directory ({error.strerror}): check OVS_RUNDIR"
         ) from None
-    failed = True
     try:
         stale = sorted(rundir.glob(control_path(rundir, "*").name))
         for socket_path in stale:
@@ -40,12 +39,11 @@ def own_rundir(rundir: Path) -> Iterator[list[Path]]:
         os.ftruncate(descriptor, 0)
         os.write(descriptor, f"{os.getpid()}\n".encode())
         yield stale
-        failed = False
     finally:
         if _is_at(descriptor, path):
             path.unlink()
         os.close(descriptor)
-        if made_rundir and failed:
+        if made_rundir:
             with contextlib.suppress(OSError):  # Others have put files there since.
                 rundir.rmdir()
 

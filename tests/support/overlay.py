@@ -5,6 +5,7 @@ import socket
 import threading
 from contextlib import contextmanager
 
+from ovs_stt.lab.waiting import WaitTimeout
 from ovs_stt.linux import libbpf
 from tests.support.hosts import report
 from tests.support.patience import IN_GUEST, PATIENCE, wait_until
@@ -47,6 +48,12 @@ def drops(host):
     return {reason: number for reason, number in accelerator(host)["drops"].items() if number}
 
 
+def send_large_frames(*senders):
+    """TCP makes a frame of a millisecond's worth of data, which is little on a slow or busy machine."""
+    for sender in senders:
+        sender.sysctl({"net.ipv4.tcp_min_tso_segs": 32, "net.ipv4.tcp_congestion_control": "reno"})
+
+
 def exchange_as_stt(near, far, address, hosts=None, size=SIZE):
     """Exchanges bytes until a new connection carries most of them as STT, both ways."""
     hosts = hosts or [getattr(end, "host", end) for end in (near, far)]
@@ -56,7 +63,11 @@ def exchange_as_stt(near, far, address, hosts=None, size=SIZE):
         exchange_tcp(near, far, address, size)
         return all(count(host, "tx_bytes") - old > size / 2 for host, old in zip(hosts, before, strict=True))
 
-    wait_until(is_stt, "bulk TCP to go as STT")
+    send_large_frames(near, far)
+    try:
+        wait_until(is_stt, "bulk TCP to go as STT")
+    except WaitTimeout as error:
+        raise AssertionError([accelerator(host) for host in hosts]) from error
 
 
 def exchange_until(state, near, far, address):
@@ -66,9 +77,10 @@ def exchange_until(state, near, far, address):
         exchange_tcp(near, far, address, SIZE)
         return states(near) == {state}
 
+    send_large_frames(near, far)
     try:
         wait_until(has_state)
-    except Exception as error:
+    except WaitTimeout as error:
         raise AssertionError(f"{near.name} has {states(near)}, not {state}") from error
 
 
@@ -115,6 +127,7 @@ class BulkFlow:
 
     def __init__(self, client, server, address):
         self._client = client
+        send_large_frames(client)
         with server.socket() as listener:
             listener.bind((address, 0))
             listener.listen()

@@ -20,8 +20,6 @@ _VERDICTS: Final = {
     Reason.IPSEC: Verdict.IPSEC,
     Reason.OFF: Verdict.OFF,
 }
-# An echo starts with what tells the asker's leases apart.
-_LEASE_NAME_LENGTH: Final = 8
 
 
 class _Grant(NamedTuple):
@@ -35,7 +33,7 @@ class Grants:
         """`judge` says why this host takes no STT from that peer."""
         self._sockets = sockets
         self._judge = judge
-        self._grants: dict[tuple[Peer, bytes], _Grant] = {}
+        self._grants: dict[tuple[Peer, Way], _Grant] = {}
         # The monotonic time after which no peer sends to this host any more.
         self.drained_at = 0.0
 
@@ -44,7 +42,7 @@ class Grants:
         if question.kind not in (OverlayKind.VXLAN, OverlayKind.GENEVE):
             return None
         peer = Peer(heard.way_back.remote, OverlayKind(question.kind), question.udp_port)
-        key = peer, question.echo[:_LEASE_NAME_LENGTH]
+        key = peer, heard.way_back
         is_new = key not in self._grants
         reason = self._judge(peer, heard.way_back)
         if not reason:

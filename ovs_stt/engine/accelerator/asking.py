@@ -204,7 +204,8 @@ class Leases:
         oldest = now - _IN_USE_SECONDS
         lease.ports = {slot: port for slot, port in lease.ports.items() if port.used_at > oldest}
         lease.sizes = {size: at for size, at in lease.sizes.items() if at > oldest}
-        if not lease.ports:
+        if not lease.ports or not lease.sizes:
+            lease.ports.clear()
             return
         if self._judge(lease.key):
             for port in lease.ports.values():

@@ -50,7 +50,7 @@ def await_stt(flow, host):
     wait_until(lambda: has_risen(count(host, "tx_bytes")), "the flow to go as STT")
 
 
-@pytest.fixture(params=["here", pytest.param("guest", marks=pytest.mark.guest)])
+@pytest.fixture(params=["here", pytest.param("guest", marks=[pytest.mark.guest, pytest.mark.optin])])
 def plain_lab(request, make_lab):
     lab = make_lab(profile="wire")
     add_tunnel(lab)

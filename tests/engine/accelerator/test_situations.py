@@ -15,7 +15,16 @@ import pytest
 
 from tests.engine.accelerator.neighbours import dropping_filter
 from tests.support import IN_GUEST, PATIENCE, Capture, can_ping, exchange_tcp, wait_until
-from tests.support.overlay import SIZE, accelerate, accelerator, add_tunnel, count, dropped_between, nft
+from tests.support.overlay import (
+    SIZE,
+    accelerate,
+    accelerator,
+    add_tunnel,
+    count,
+    dropped_between,
+    nft,
+    send_large_frames,
+)
 
 PEER = "10.0.0.2"
 CHUNK = 40_000
@@ -31,6 +40,7 @@ class Site:
         self.lab, self.is_on = lab, is_on
         self.a, self.b = lab.hosts
         add_tunnel(lab)
+        send_large_frames(self.a)
         if is_on:
             lab.each(accelerate)
 
