@@ -195,7 +195,7 @@ INLINE int skip_other_programs(struct __sk_buff *skb)
 	return is_accelerated_segment(skb, ETH_HLEN) ? TC_ACT_OK : TC_ACT_UNSPEC;
 }
 
-/* Geneve cuts a GSO frame that it knows to be tagged. With the tag in its bytes, this one passes for IP. */
+/* Geneve has no offloads for a frame that it knows to be tagged. With the tag in its bytes, it passes for IP. */
 INLINE long write_tag(struct __sk_buff *skb)
 {
 	__be16 front[MAC_PAIR_LEN / 2 + 2];
@@ -208,7 +208,7 @@ INLINE long write_tag(struct __sk_buff *skb)
 
 INLINE int release_scout(struct __sk_buff *skb, struct scout *scout)
 {
-	if (scout->kind == GENEVE && skb->gso_size && skb->vlan_present && write_tag(skb))
+	if (scout->kind == GENEVE && skb->vlan_present && write_tag(skb))
 		return TC_ACT_SHOT;
 	scout->address = (__u64)skb;
 	scout->step = WRAPPING;
