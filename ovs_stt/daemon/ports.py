@@ -18,7 +18,7 @@ from ovs_stt.engine.status import EngineStatus
 from ovs_stt.engine.tables.bpf_object import check_host
 from ovs_stt.engine.tables.drops import COUNTERS, DROP_REASONS
 from ovs_stt.engine.tables.internal_devices import EXIT_DEVICE
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.linux import links
 from ovs_stt.ovs.rundir import DATABASE_SOCKET, KEEPER_SOCKET, RELAY_SOCKET, is_listening, listen
 from ovs_stt.vport import Adapter
@@ -118,11 +118,11 @@ class PortService:
         has_database = is_listening(self._rundir / DATABASE_SOCKET)
         return {"database_connected": has_database, "switch_connected": False, "errors": {}}
 
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Fault]:
         if not self._running:
-            return [self._failure] if self._failure else []
+            return [Fault(FaultCode.PORTS, self._failure)] if self._failure else []
         engine, adapter = self._running
-        return [*engine.faults(), *adapter.faults()]
+        return [*(Fault(FaultCode.ENGINE, message) for message in engine.faults()), *adapter.faults()]
 
     def checks(self) -> dict[str, bool]:
         """By the fault that a restart mends: whether it is absent."""

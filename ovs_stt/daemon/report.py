@@ -11,6 +11,7 @@ from typing import Any, Final
 from ovs_stt import __version__
 from ovs_stt.engine.spec import Address, Device, Flow, Inherit
 from ovs_stt.engine.status import EngineStatus, PathStatus, PeerStatus, PortStatus, Stray
+from ovs_stt.errors import Fault
 
 # Rises when a field goes or changes its meaning, not when one is added.
 FORMAT: Final = 1
@@ -19,7 +20,7 @@ FORMAT: Final = 1
 def build_report(
     status: EngineStatus,
     ovs: dict[str, Any],
-    faults: list[str],
+    faults: list[Fault],
     accelerator: dict[str, Any] | None = None,
     serves_ports: bool = True,
 ) -> dict[str, Any]:
@@ -27,7 +28,8 @@ def build_report(
         "format": FORMAT,
         "version": __version__,
         "pid": os.getpid(),
-        "faults": faults,
+        "faults": [fault.message for fault in faults],
+        "fault_codes": [fault.code for fault in faults],
         "serves_ports": serves_ports,
         "underlays": status.underlays,
         "allow": status.allow,

@@ -28,6 +28,7 @@ from ovs_stt.daemon.report import build_report
 from ovs_stt.daemon.server import serve
 from ovs_stt.daemon.setting import Network
 from ovs_stt.engine.spec import Address
+from ovs_stt.errors import Fault, FaultCode
 from ovs_stt.ovs.rundir import control_path, listen, pidfile_path
 
 log = logging.getLogger(__name__)
@@ -98,7 +99,11 @@ class Daemon:
     def _report(self) -> dict[str, Any]:
         ports, accelerator = self._ports, self._accelerator
         status = ports.status()
-        faults = [*self._fatal_faults(), *ports.faults(), *accelerator.faults()]
+        faults = [
+            *(Fault(FaultCode.NEEDS_RESTART, message) for message in self._fatal_faults()),
+            *ports.faults(),
+            *(Fault(FaultCode.ACCELERATOR, message) for message in accelerator.faults()),
+        ]
         return build_report(status, ports.switch_status(), faults, accelerator.report(), ports.is_running)
 
     def _fatal_faults(self) -> list[str]:

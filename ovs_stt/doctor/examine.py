@@ -20,7 +20,7 @@ from ovs_stt.doctor.switch import check_switch
 from ovs_stt.doctor.userspace import check_userspace
 from ovs_stt.engine import claim
 from ovs_stt.engine.spec import Address
-from ovs_stt.errors import SttError
+from ovs_stt.errors import FaultCode, SttError
 
 
 def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Finding]:
@@ -65,14 +65,21 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
 
 
 def _check_daemon(report: Report) -> list[Finding]:
-    fix = "systemctl restart ovs-stt  # unless the message names another remedy"
-    explained = (wide_keys.FAULT,) if not all(target["works"] for target in report["wide_keys"]) else ()
+    # Where a test frame has failed, `check_wide_keys` says more.
+    explained = () if all(target["works"] for target in report["wide_keys"]) else (FaultCode.WIDE_KEYS,)
     faults = [
-        Finding(Level.ERROR, "daemon_fault", f"The daemon reports: {fault}.", fix)
-        for fault in report["faults"]
-        if not fault.startswith(explained)
+        _explain_fault(code, message)
+        for code, message in zip(report["fault_codes"], report["faults"], strict=True)
+        if code not in explained
     ]
     return faults or [passed(f"The daemon is running (version {report['version']}, pid {report['pid']}).")]
+
+
+def _explain_fault(code: str, message: str) -> Finding:
+    name, fix = "daemon_fault", "systemctl restart ovs-stt  # unless the message names another remedy"
+    if code == FaultCode.WIDE_TUN_ID:
+        name, fix = "wide_tun_id", "ovs-ofctl --strict del-flows BRIDGE MATCH  # then add it with the option"
+    return Finding(Level.ERROR, name, f"The daemon reports: {message}.", fix)
 
 
 def _missing_daemon(rundir: Path) -> Finding:

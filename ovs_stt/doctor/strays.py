@@ -27,12 +27,12 @@ def check_strays(
     for stray in after["strays"]:
         if peer is not None and stray["remote"] != str(peer):
             continue
-        name, advice, fix = _explain(stray, after["ports"], idle, database, unreached)
+        name, advice, fix, changed = _explain(stray, after["ports"], idle, database, unreached)
         message = (
             f"Key {_spell(stray['key'])} from {stray['remote']} matches no port. "
             f"Frames dropped lately: {stray['frames']}. {advice}"
         )
-        if "link del" in fix:
+        if changed and changed["owner"] == "link":
             message += " A device that is made anew needs its addresses and MTU again."
         if stray in before["strays"]:
             message += " If you have just corrected the other end, this clears in 2 minutes."
@@ -41,15 +41,15 @@ def check_strays(
 
 def _explain(
     stray: Stray, ports: Sequence[Port], idle: Sequence[Port], database: Database, unreached: Collection[str]
-) -> tuple[str, str, str]:
-    """The finding's name, the advice, and the fix."""
+) -> tuple[str, str, str, Port | None]:
+    """The finding's name, the advice, the fix, and the port that the fix changes."""
     remote, local, key = stray["remote"], stray["local"], stray["key"]
     if misaddressed := _differing_in("local", stray, idle):
         port = misaddressed[0]
         advice = (
             f"They are sent to our address {local}, but port {port['name']} has local_ip {port['local']}."
         )
-        return "wrong_local_ip", advice, change_port(port, local_ip=local)
+        return "wrong_local_ip", advice, change_port(port, local_ip=local), port
 
     near = _differing_in("in_key", stray, ports)
     if not near and (elsewhere := _differing_in("remote", stray, idle)):
@@ -59,13 +59,13 @@ def _explain(
                 f"Port {port['name']} has that key, but its peer {port['remote']} does not answer. "
                 f"If {remote} is the host that you meant, correct remote_ip."
             )
-            return "unknown_key", advice, change_port(port, remote_ip=remote)
+            return "unknown_key", advice, change_port(port, remote_ip=remote), port
         advice = (
             f"Port {port['name']} has that key, but its peer is {port['remote']}. If both addresses are one "
             "host's, set local_ip there. If not, add a port here."
         )
         fix = change_port({**port, "name": "PORT", "remote": local}, local_ip=port["remote"])
-        return "unknown_key", advice, f"{fix}  # on {remote}"
+        return "unknown_key", advice, f"{fix}  # on {remote}", port
 
     expected = ", ".join(f"{port['name']} expects {_spell(port['in_key'])}" for port in near[:_PORTS_NAMED])
     if suspects := _differing_in("in_key", stray, idle):
@@ -73,12 +73,13 @@ def _explain(
         advice = (
             f"Port {expected}. Change a key only if the tenant is the same. For another tenant, add a port."
         )
-        return "unknown_key", advice, change_port(port, **dict.fromkeys(_key_options(port, database), key))
+        fix = change_port(port, **dict.fromkeys(_key_options(port, database), key))
+        return "unknown_key", advice, fix, port
 
     bridges = [bridge.name for bridge in database.bridges if bridge.stt_ports]
     owner = near[0]["owner"] if near else "ovs" if bridges else "link"
     fix = add_port(owner, remote, key, stray["dst_port"], bridges[0] if len(bridges) == 1 else "BRIDGE")
-    return "unknown_key", "Add a port for them, or remove the port on the peer.", fix
+    return "unknown_key", "Add a port for them, or remove the port on the peer.", fix, None
 
 
 def _spell(key: str) -> str:

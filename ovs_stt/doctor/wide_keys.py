@@ -7,10 +7,8 @@ from typing import Final
 
 from ovs_stt.doctor.finding import Finding, Level, Report, passed
 from ovs_stt.doctor.underlay import filter_selector, ingress_filters
+from ovs_stt.engine.status import KeyProblem
 from ovs_stt.linux import mirred
-
-# How the daemon's own report of the same trouble starts.
-FAULT: Final = "keys from 0xffffff"
 
 _LOOPBACK: Final = 1
 _PLACES: Final = {"tun_id": "tun_id", "option": "the wide-key option"}
@@ -26,7 +24,7 @@ def check_wide_keys(report: Report) -> Iterator[Finding]:
             Level.ERROR,
             "wide_keys_dropped",
             f"Frames with wide keys do not reach {broken[0]['device']}{others}: {cause}.",
-            _fix(broken[0]["problem"]),
+            _fix(broken[0]["problem_code"]),
         )
     elif targets:
         places = " and ".join(sorted({_PLACES[target["form"]] for target in targets}))
@@ -34,9 +32,9 @@ def check_wide_keys(report: Report) -> Iterator[Finding]:
 
 
 def _fix(problem: str | None) -> str:
-    if problem and "lo is down" in problem:
+    if problem == KeyProblem.LOOPBACK_DOWN:
         return "ip link set lo up"
-    if problem and "tc filters" in problem:
+    if problem == KeyProblem.NO_FILTERS:
         return "modprobe -a cls_fw act_bpf act_mirred && tc qdisc show dev lo"
     ahead = [each for each in ingress_filters(_LOOPBACK) if each.priority < mirred.PRIORITY]
     if ahead and not problem:

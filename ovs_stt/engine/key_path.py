@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from ovs_stt.engine.spec import WIDE_KEY_ID, WIDE_KEY_OPTION
-from ovs_stt.engine.status import KeyTarget
+from ovs_stt.engine.status import KeyProblem, KeyTarget
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import FIRST, INDEX
 from ovs_stt.errors import SttError
@@ -108,8 +108,9 @@ class KeyPath:
     def status(self) -> list[KeyTarget]:
         with self._lock:
             return [
-                KeyTarget(name, target.form.name.lower(), bool(target.works), self._missing_part(target))
+                KeyTarget(name, target.form.name.lower(), bool(target.works), problem, code)
                 for name, target in sorted(self._targets.items())
+                for code, problem in [self._missing_part(target)]
             ]
 
     def set_helper(self, name: str | None) -> None:
@@ -174,7 +175,7 @@ class KeyPath:
             target, helper = self._targets.get(name), self.helper
             if not target:
                 return None
-            form, ifindex, missing = target.form, target.ifindex, self._missing_part(target)
+            form, ifindex, (_, missing) = target.form, target.ifindex, self._missing_part(target)
         arrived = not missing and self._send_probe(helper or "", ifindex, form)
         with self._lock:
             if (form, ifindex) == (target.form, target.ifindex):
@@ -192,15 +193,17 @@ class KeyPath:
             time.sleep(0.01)
         return seen == _expected_sighting(form)
 
-    def _missing_part(self, target: _Target) -> str | None:
+    def _missing_part(self, target: _Target) -> tuple[KeyProblem, str] | tuple[None, None]:
         loopback = self._host.links.get(_LOOPBACK)
         if self.failure:
-            return self.failure
+            return KeyProblem.NO_FILTERS, self.failure
         if not self._helper_attached:
-            return "the helper bridge is not ready"
+            return KeyProblem.NO_HELPER, "the helper bridge is not ready"
         if not target.ifindex:
-            return "the switch has not made the device"
-        return None if loopback and loopback.is_up else "lo is down; run `ip link set lo up`"
+            return KeyProblem.NO_DEVICE, "the switch has not made the device"
+        if not (loopback and loopback.is_up):
+            return KeyProblem.LOOPBACK_DOWN, "lo is down; run `ip link set lo up`"
+        return None, None
 
     @contextlib.contextmanager
     def _attempt(self) -> Iterator[None]:

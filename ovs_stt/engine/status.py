@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from dataclasses import dataclass, field
 
 from ovs_stt.engine.spec import Address, PortSpec
@@ -66,6 +67,13 @@ class Stray:
     frames: int
 
 
+class KeyProblem(enum.StrEnum):
+    NO_FILTERS = "no_filters"
+    NO_HELPER = "no_helper"
+    NO_DEVICE = "no_device"
+    LOOPBACK_DOWN = "loopback_down"
+
+
 @dataclass(frozen=True)
 class KeyTarget:
     """A device of Open vSwitch that gets wide keys through the helper bridge."""
@@ -77,6 +85,7 @@ class KeyTarget:
     works: bool
     # A part of the path that is known to be missing.
     problem: str | None
+    problem_code: KeyProblem | None
 
 
 @dataclass(frozen=True)

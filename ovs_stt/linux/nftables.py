@@ -24,12 +24,12 @@ from collections.abc import Iterator, Set
 from typing import Any, Final
 
 from pyroute2.netlink import NETLINK_NETFILTER, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_REQUEST
-from pyroute2.netlink.exceptions import NetlinkError
 from pyroute2.netlink.nfnetlink import NFNL_SUBSYS_NFTABLES, nfgen_msg, nftsocket
 from pyroute2.nftables.expressions import genex, verdict
-from pyroute2.nftables.main import NFTables
 
 from ovs_stt.errors import SttError
+from ovs_stt.linux.netlink import Netlink
+from ovs_stt.linux.netlink import message as encode_body
 
 TABLE: Final = "ovs_stt"
 
@@ -140,14 +140,21 @@ def _commands(ports: Set[int]) -> Iterator[bytes]:
 
 def blocked_ports() -> frozenset[int]:
     """What the kernel blocks now, perhaps at the wish of an earlier daemon."""
-    with contextlib.suppress(NetlinkError, OSError), NFTables(nfgen_family=_INET) as tables:
+    with contextlib.suppress(OSError), contextlib.closing(Netlink(NETLINK_NETFILTER)) as netlink:
+
+        def dump(message_class: Any, kind: int, *attributes: tuple[str, str]) -> list[Any]:
+            request = encode_body(message_class, attributes, nfgen_family=_INET)
+            return [
+                raw.decode(message_class) for raw in netlink.dump(NFNL_SUBSYS_NFTABLES << 8 | kind, request)
+            ]
+
         # Listing first spares the kernel from loading its nftables modules for nothing.
-        if any(table.get_attr("NFTA_TABLE_NAME") == TABLE for table in tables.get_tables()):
-            request = nftsocket.nft_set_elem_list_msg()
-            request["attrs"] = [("NFTA_SET_ELEM_LIST_TABLE", TABLE), ("NFTA_SET_ELEM_LIST_SET", _SET)]
+        tables = dump(nftsocket.nft_table_msg, nftsocket.NFT_MSG_GETTABLE)
+        if any(table.get_attr("NFTA_TABLE_NAME") == TABLE for table in tables):
+            names = ("NFTA_SET_ELEM_LIST_TABLE", TABLE), ("NFTA_SET_ELEM_LIST_SET", _SET)
             return frozenset(
                 int.from_bytes(element.get_nested("NFTA_SET_ELEM_KEY", "NFTA_DATA_VALUE"))
-                for reply in tables.request_get(request, nftsocket.NFT_MSG_GETSETELEM)
+                for reply in dump(nftsocket.nft_set_elem_list_msg, nftsocket.NFT_MSG_GETSETELEM, *names)
                 for element in reply.get_attr("NFTA_SET_ELEM_LIST_ELEMENTS") or ()
             )
     return frozenset()

@@ -2,44 +2,44 @@
 
 from __future__ import annotations
 
+import struct
 from contextlib import closing
 from typing import Final
 
-from pyroute2.netlink import GENL_ID_CTRL, NETLINK_GENERIC, NLM_F_ACK, NLM_F_REQUEST, genlmsg
-from pyroute2.netlink.exceptions import NetlinkError
-from pyroute2.netlink.generic import GenericNetlinkSocket
+from pyroute2.netlink import GENL_ID_CTRL, NETLINK_GENERIC
 
 from ovs_stt.errors import SttError
-from ovs_stt.linux.netlink import Netlink, attribute
+from ovs_stt.linux.netlink import Netlink, attribute, number_in
 
+# From linux/genetlink.h: a command and a version. A vport's header goes on with the datapath's ifindex.
+_HEADER: Final = struct.Struct("=BB2x")
+_GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 3, 1, 2
 # From linux/openvswitch.h.
-_FAMILY: Final = "ovs_vport"
-_DELETE: Final = 2
+_DELETE_VPORT, _VPORT_NAME = 2, 3
 
 
-class _Message(genlmsg):  # type: ignore[misc]
-    fields = (*genlmsg.fields, ("dp_ifindex", "i"))
-    nla_map = ((3, "OVS_VPORT_ATTR_NAME", "asciiz"),)
+def _family(netlink: Netlink, name: bytes) -> int:
+    """Asking for a family loads its module, if the kernel has it."""
+    (reply,) = netlink.request(
+        GENL_ID_CTRL, _HEADER.pack(_GET_FAMILY, 1) + attribute(_FAMILY_NAME, name + b"\0")
+    )
+    return number_in(reply.attributes(_HEADER.size, [_FAMILY_ID]), _FAMILY_ID)
 
 
 def remove(name: str) -> None:
     """An internal port's device goes with it. `ip link delete` cannot remove one."""
-    request = _Message()
-    request.update(cmd=_DELETE, version=1, attrs=[("OVS_VPORT_ATTR_NAME", name)])
+    request = _HEADER.pack(_DELETE_VPORT, 1) + bytes(4) + attribute(_VPORT_NAME, name.encode() + b"\0")
     try:
-        with GenericNetlinkSocket() as netlink:
-            netlink.bind(_FAMILY, _Message)
-            netlink.nlm_request(request, netlink.prid, NLM_F_REQUEST | NLM_F_ACK)
-    except NetlinkError as error:
+        with closing(Netlink(NETLINK_GENERIC)) as netlink:
+            netlink.request(_family(netlink, b"ovs_vport"), request)
+    except OSError as error:
         raise SttError(f"cannot remove {name} ({error}); try `ovs-dpctl del-if ovs-system {name}`") from None
 
 
 def has_kernel_datapath() -> bool:
-    """Asking for the family loads the module, if the kernel has it."""
-    get_family, family_name = bytes([3, 1, 0, 0]), 2
     with closing(Netlink(NETLINK_GENERIC)) as netlink:
         try:
-            netlink.request(GENL_ID_CTRL, get_family + attribute(family_name, b"ovs_datapath\0"))
+            _family(netlink, b"ovs_datapath")
         except FileNotFoundError:
             return False
     return True

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from ovs_stt.engine.spec import FLOW, PortSpec
+from ovs_stt.errors import Fault
 from ovs_stt.linux.sockets import is_device_name
 from ovs_stt.relay.receive_flows import Receiving
 
@@ -133,6 +134,6 @@ class Answer:
     status: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
     # Whether there is more to do once the switch has applied the plan.
     wants_confirmation: bool = False
-    faults: tuple[str, ...] = ()
+    faults: tuple[Fault, ...] = ()
     # For the keeper, which restores these flows while no daemon runs.
     receiving: Receiving | None = None

@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from pathlib import Path
 from typing import Final, NamedTuple, cast
 
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.linux.sockets import credentials
 from ovs_stt.ovs.client import connect_to_database_server, connect_to_switch
 from ovs_stt.ovs.jsonrpc import MAX_MESSAGE_BYTES, Framer, ProtocolError
@@ -280,7 +280,7 @@ class Relay:
                 continue
             self._connections.append(_Connection(self, sock, resumed=False))
             if self._connections[-1].bypass_cause:
-                _log.error("%s", self.faults()[-1])
+                _log.error("%s", self.faults()[-1].message)
 
     async def _close_connections(self, leave_keeper: bool) -> None:
         # Half a message, in either direction, would cost the next relay the switch's connection.
@@ -350,14 +350,15 @@ class Relay:
         view = session.view if (session := self.switch()) else None
         return view.errors() if view else None
 
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Fault]:
         faults = []
         for connection in list(self._connections):
             if (keeper := connection.keeper) and keeper.fault:
-                faults.append(keeper.fault)
+                faults.append(Fault(FaultCode.KEEPER, keeper.fault))
             if connection.bypass_cause:
-                faults.append(
+                message = (
                     f"the relay failed {MAX_FAILURES} times ({connection.bypass_cause}), so ovs-vswitchd now "
                     "sees the database unchanged and its STT ports are down; restart ovs-stt to try again"
                 )
+                faults.append(Fault(FaultCode.RELAY, message))
         return faults

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Final
 
+from ovs_stt.errors import Fault
 from ovs_stt.ovs.rundir import DATABASE_SOCKET, is_listening
 from ovs_stt.relay.plan import Answer, Request
 from ovs_stt.relay.server import Relay
@@ -119,7 +120,7 @@ class Adapter:
         since = passes.busy_since
         return not task.done() and (since is None or time.monotonic() - since < _STUCK_AFTER)
 
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Fault]:
         """What is wrong although the adapter runs."""
         running = self._running
         return [*running[0].faults(), *running[0].answer.faults] if running else []

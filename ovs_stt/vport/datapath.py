@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping, Set
 from typing import Final
 
 from ovs_stt.engine.spec import FLOW, Attachment, PortSpec
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, SttError
 from ovs_stt.relay.plan import HiddenBridge, Request, ShownType, Wanted
 
 # Above the ports that Linux hands out to clients.
@@ -110,7 +110,7 @@ class DatapathSupport(abc.ABC):
     def tidy(self, request: Request, ports: Mapping[str, PortSpec]) -> None:  # noqa: B027
         """Removes what is no longer needed. Called only once the switch has applied the present plan."""
 
-    def faults(self) -> Iterable[str]:
+    def faults(self) -> Iterable[Fault]:
         return ()
 
     def descriptors(self) -> Iterable[int]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import FLOW, Attachment, Device, PortSpec
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.linux import links
 from ovs_stt.linux.nftables import UdpBlock
 from ovs_stt.relay.options import OWNER
@@ -84,7 +84,8 @@ class Planner:
         if request:
             with self._attempt():
                 self._serve(request)
-        faults = [*self._failures, *(fault for datapath in self._datapaths for fault in datapath.faults())]
+        faults = [Fault(FaultCode.PORTS, failure) for failure in self._failures]
+        faults += (fault for datapath in self._datapaths for fault in datapath.faults())
         serial = request.serial if request else 0
         self.answer = dataclasses.replace(self.answer, serial=serial, faults=tuple(dict.fromkeys(faults)))
         self._retry_time = time.monotonic() + _RETRY_INTERVAL if self._failures else None
@@ -100,7 +101,7 @@ class Planner:
             self._failures.append(str(error))
         except Exception as error:
             self._failures.append(f"internal error ({error!r}); see the log of `ovs-stt run`")
-            if self._failures[-1] not in self.answer.faults:
+            if Fault(FaultCode.PORTS, self._failures[-1]) not in self.answer.faults:
                 _log.exception("a pass over the ports failed")
 
     def _serve(self, request: Request) -> None:
@@ -224,7 +225,8 @@ class Planner:
             ready = datapath.configure(request, ports)
             hidden = set(datapath.hidden_bridges(ports))
             # At any other time, the switch is more likely to be stopping.
-            overdue = request.serial != self.answer.serial or self.answer.faults
+            was_faulty = any(fault.code is FaultCode.PORTS for fault in self.answer.faults)
+            overdue = request.serial != self.answer.serial or was_faulty
             if (
                 not ready
                 and overdue
@@ -287,6 +289,6 @@ def _log_changes(before: Answer, after: Answer) -> None:
     for _, error in new.errors.items() - old.errors.items():
         _log.warning("refused port %s", error)
     for fault in set(after.faults) - set(before.faults):
-        _log.error("%s", fault)
+        _log.error("%s", fault.message)
     for fault in set(before.faults) - set(after.faults):
-        _log.info("no longer a fault: %s", fault)
+        _log.info("no longer a fault: %s", fault.message)

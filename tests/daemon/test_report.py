@@ -13,6 +13,7 @@ from ovs_stt.daemon.report import build_report
 from ovs_stt.daemon.report_text import render_brief, render_report
 from ovs_stt.daemon.server import Client
 from ovs_stt.engine.status import EngineStatus, PeerStatus
+from ovs_stt.errors import Fault, FaultCode
 from tests.support import PATIENCE
 
 pytestmark = pytest.mark.unit
@@ -26,7 +27,9 @@ def report():
     first = ip_address("2001:db8::")
     peers = [PeerStatus(first + n, 1, n, 0, 0, 2.5, None) for n in reversed(range(PEERS))]
     status = EngineStatus([], [], [], [], dict.fromkeys(COUNTERS, 0), {}, [], peers)
-    return build_report(status, {"switch_connected": True, "errors": {}}, ["something is amiss"])
+    return build_report(
+        status, {"switch_connected": True, "errors": {}}, [Fault(FaultCode.ENGINE, "something is amiss")]
+    )
 
 
 def test_json_has_every_peer_and_the_text_a_screenful(report):

@@ -204,7 +204,7 @@ def test_a_port_that_the_engine_took_before_failing_is_not_orphaned(host):
     host.engine.late_failure = SttError("cannot follow the host")
     host.switch.vsctl(*port_commands("stt0", remote_ip="192.0.2.2"), check=False)
     assert list(host.engine.ports()) == ["stt0"]
-    assert host.adapter.faults() == ["cannot follow the host"]
+    assert host.adapter.faults() == [("ports", "cannot follow the host")]
     host.engine.late_failure = None
     host.switch.vsctl("del-port", "stt0")
     assert (host.engine.ports(), host.adapter.faults()) == ({}, [])
@@ -216,7 +216,7 @@ def test_a_relay_that_keeps_failing_steps_aside_and_says_so(host, monkeypatch):
     assert has_ofport(host, "other")
     assert not host.adapter.healthy()
     (fault,) = host.adapter.faults()
-    assert f"failed {MAX_FAILURES} times (ZeroDivisionError" in fault
+    assert f"failed {MAX_FAILURES} times (ZeroDivisionError" in fault.message
     monkeypatch.undo()
     host.adapter.close()
     with host.entered():
@@ -230,7 +230,7 @@ def test_a_keeper_that_dies_is_a_fault_until_it_is_replaced(host):
     children = [pid for path in ours for pid in path.read_text().split()]
     (keeper,) = (pid for pid in children if b"keeper_process" in Path(f"/proc/{pid}/cmdline").read_bytes())
     os.kill(int(keeper), signal.SIGKILL)
-    assert "the keeper has ended" in wait_until(host.adapter.faults, "the fault")[0]
+    assert "the keeper has ended" in wait_until(host.adapter.faults, "the fault")[0].message
     wait_until(lambda: not host.adapter.faults(), "a new keeper")
     host.adapter.close()
     with host.entered():

@@ -3,6 +3,7 @@
 import pytest
 
 from ovs_stt.errors import SttError
+from tests.doctor.helpers import doctor
 from tests.support import Capture, can_ping, exchange_all, exchange_tcp, ping, report, wait_until
 from tests.support.network import (
     SECOND_ADDRESS,
@@ -194,6 +195,7 @@ def test_a_plain_wide_tun_id(network):
     (fault,) = wait_until(lambda: report(a)["faults"], "the fault")
     assert f"in_port={column(a, 'red', 'ofport')},actions=" in fault
     assert f"{key:#x}" in fault
+    assert fault in doctor(a)["wide_tun_id"]["message"]
     dropped = report(a)["drops"]["wide_key_cut"]
     with Capture(a, "eth0", direction="out") as capture:
         frame = probe_frame("cut")

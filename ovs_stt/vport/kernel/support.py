@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import Attachment, MetadataBacking, PortSpec
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX, Devices, udp_port_of
@@ -77,9 +77,9 @@ class KernelSupport(DatapathSupport):
         if self._watcher:
             self._watcher.wait_for_desired(_SETTLE_SECONDS)
 
-    def faults(self) -> list[str]:
+    def faults(self) -> list[Fault]:
         fault = self._watcher and self._watcher.fault
-        return [fault] if fault else []
+        return [Fault(FaultCode.WIDE_KEYS, fault)] if fault else []
 
     def has_traces(self) -> bool:
         return bool(self._key_path.helper)

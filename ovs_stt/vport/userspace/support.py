@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import FLOW, Attachment, GeneveBacking, PortSpec
-from ovs_stt.errors import SttError
+from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.linux import links
 from ovs_stt.linux.netlink import Notifications
 from ovs_stt.ovs import openflow
@@ -180,17 +180,18 @@ class UserspaceSupport(DatapathSupport):
             devices.restore_ipv6()
             self._is_swept = True
 
-    def faults(self) -> Iterator[str]:
+    def faults(self) -> Iterator[Fault]:
         for bridge, found in self._cut_keys.found.items():
             if found:
                 flow, key, remainder = found[0]
                 harm = "frames may go out under another tenant's key"
                 if remainder is not None:
                     harm = f"its flow ports send nothing under key {remainder:#x}"
-                yield (
+                yield Fault(
+                    FaultCode.WIDE_TUN_ID,
                     f"a flow of bridge {bridge} sets tun_id {key:#x}, which the userspace datapath cuts to "
                     f"24 bits, so {harm}; use the wide-key option in `{flow}`"
-                    + (f", and in {len(found) - 1} more" if found[1:] else "")
+                    + (f", and in {len(found) - 1} more" if found[1:] else ""),
                 )
 
     def _put_flows(self, request: Request, ports: Mapping[str, PortSpec]) -> None:
