@@ -17,6 +17,7 @@ from ovs_stt.doctor.peers import check_peers, find_peers
 from ovs_stt.doctor.ports import check_ports
 from ovs_stt.doctor.strays import check_strays
 from ovs_stt.doctor.switch import check_switch
+from ovs_stt.doctor.tunnel_offloads import check_tunnel_offloads
 from ovs_stt.doctor.userspace import check_userspace
 from ovs_stt.engine import claim
 from ovs_stt.engine.spec import Address
@@ -50,6 +51,7 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
         *wide_keys.check_wide_keys(before),
         *check_ports(before, own_addresses),
         *underlay.check_devices(devices, before, links),
+        *check_tunnel_offloads(),
         *check_peers(rundir, peers, links),
         *check_accelerator(before, peer),
     ]

@@ -16,6 +16,7 @@ from collections.abc import Container, Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
 from pyroute2.netlink import (
+    GENL_ID_CTRL,
     NLM_F_ACK,
     NLM_F_DUMP,
     NLM_F_DUMP_INTR,
@@ -32,6 +33,9 @@ _NETLINK_ADD_MEMBERSHIP: Final = 1
 _HEADER: Final = struct.Struct("=IHHII")
 # Messages about links and about tc both start so.
 FAMILY_AND_INDEX: Final = struct.Struct("=B3xi")
+# From linux/genetlink.h: a command and a version.
+GENERIC_HEADER: Final = struct.Struct("=BB2x")
+_GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 3, 1, 2
 _ERROR_CODE: Final = struct.Struct("=i")
 _ATTRIBUTE: Final = struct.Struct("=HH")
 _ATTRIBUTE_NUMBER_MASK: Final = 0x3FFF
@@ -85,6 +89,15 @@ def find_attributes(data: bytes, wanted: Container[int], offset: int = 0) -> dic
             attributes[number] = data[offset + _ATTRIBUTE.size : offset + length]
         offset += (length + 3) & ~3
     return attributes
+
+
+def each_attribute(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """For lists, in which a number repeats."""
+    offset = 0
+    while offset < len(data):
+        length, number = _ATTRIBUTE.unpack_from(data, offset)
+        yield number & _ATTRIBUTE_NUMBER_MASK, data[offset + _ATTRIBUTE.size : offset + length]
+        offset += (length + 3) & ~3
 
 
 def attribute(number: int, value: bytes) -> bytes:
@@ -166,6 +179,13 @@ class Netlink:
                 if code := -reply.peek(_ERROR_CODE)[0]:
                     raise OSError(code, os.strerror(code))
                 return replies
+
+
+def generic_family(netlink: Netlink, name: str) -> int:
+    """Its number, or FileNotFoundError. Asking loads its module, if the kernel has it."""
+    request = GENERIC_HEADER.pack(_GET_FAMILY, 1) + attribute(_FAMILY_NAME, f"{name}\0".encode())
+    (reply,) = netlink.request(GENL_ID_CTRL, request)
+    return number_in(reply.attributes(GENERIC_HEADER.size, [_FAMILY_ID]), _FAMILY_ID)
 
 
 class Notifications:

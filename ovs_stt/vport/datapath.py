@@ -102,7 +102,8 @@ class DatapathSupport(abc.ABC):
         return True
 
     @abc.abstractmethod
-    def shown_type(self, spec: PortSpec) -> ShownType: ...
+    def shown_type(self, spec: PortSpec) -> ShownType | None:
+        """None while the switch must not see the port yet."""
 
     def hidden_bridges(self, ports: Mapping[str, PortSpec]) -> Iterable[HiddenBridge]:
         return ()

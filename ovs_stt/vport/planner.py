@@ -180,9 +180,7 @@ class Planner:
         shown: dict[str, ShownType] = self._show_devices(self._specs)
         for datapath in self._datapaths:
             if not datapath.must_configure_first:
-                shown |= {
-                    n: datapath.shown_type(s) for n, s in self._backed_by(datapath, self._specs).items()
-                }
+                shown |= _show_backing_ports(datapath, self._backed_by(datapath, self._specs))
         ports = {name: PlannedPort(_source(spec), shown.get(name)) for name, spec in self._specs.items()}
         return Plan(ports, {}, self._hidden_bridges(self._specs))
 
@@ -236,7 +234,7 @@ class Planner:
             ):
                 names = " and ".join(sorted(bridge.name for bridge in hidden))
                 raise SttError(f"ovs-vswitchd has not made the helper bridge {names}; see its log")
-        shown = {name: datapath.shown_type(spec) for name, spec in ports.items()}
+        shown = _show_backing_ports(datapath, ports)
         if not datapath.must_configure_first:
             return shown
         safe = {}
@@ -268,6 +266,10 @@ class Planner:
             return {}
         carrier = "up" if path.carrier_up else "down"
         return {"tunnel_egress_iface": path.device, "tunnel_egress_iface_carrier": carrier}
+
+
+def _show_backing_ports(datapath: DatapathSupport, ports: Mapping[str, PortSpec]) -> dict[str, ShownType]:
+    return {name: shown for name, spec in ports.items() if (shown := datapath.shown_type(spec))}
 
 
 def _source(spec: PortSpec) -> PortSpec:

@@ -81,6 +81,21 @@ def test_any_order_of_starting(make_lab):
         ping_both(a, b)
 
 
+@pytest.mark.guest
+def test_a_starting_switch_makes_real_geneve_devices_before_ours(make_lab):
+    """A NIC gives its Geneve offload to the first."""
+    (a,) = make_lab(hosts=1).hosts
+    a.switch.database.start()
+    commands = ["add-br", "br0", *port_commands("real", type="geneve", remote_ip="192.0.2.2")]
+    for key in range(4):
+        commands += port_commands(f"stt{key}", remote_ip="flow", key=key)
+    a.switch.vsctl("--no-wait", *commands)
+    a.switch.start("system")
+    await_switch(a)
+    made = [link["ifname"] for link in a.ip_json("link show type geneve")]
+    assert (made[0], len(made)) == ("genev_sys_6081", 6)
+
+
 def test_a_switch_that_had_bypassed_the_relay(make_lab):
     a, b = make_lab().hosts
     a.switch.start(relay=False)

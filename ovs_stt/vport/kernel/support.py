@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Final
 
 from ovs_stt.engine.spec import Attachment, MetadataBacking, PortSpec
 from ovs_stt.errors import Fault, FaultCode, SttError
+from ovs_stt.linux import links
 from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted
 from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.kernel.devices import DEVICE_PREFIX, Devices, udp_port_of
@@ -28,6 +29,9 @@ class KernelSupport(DatapathSupport):
         self._devices = Devices()
         self._helper_device = self._key_path.helper
         self._watcher: Watcher | None = None
+        # The connection whose switch has applied a plan, and so has made its own tunnels' devices.
+        self._settled: int | None = None
+        self._waits = False
 
     def udp_port(self, spec: PortSpec) -> int | None:
         return udp_port_of(spec.attachment.name) if isinstance(spec.attachment, MetadataBacking) else None
@@ -50,11 +54,11 @@ class KernelSupport(DatapathSupport):
             self._helper_device = None
         return chosen
 
-    def shown_type(self, spec: PortSpec) -> ShownType:
-        return backing_type(spec, self.udp_port(spec) or 0)
+    def shown_type(self, spec: PortSpec) -> ShownType | None:
+        return None if self._waits else backing_type(spec, self.udp_port(spec) or 0)
 
     def hidden_bridges(self, ports: Mapping[str, PortSpec]) -> Iterable[HiddenBridge]:
-        if self._helper_device:
+        if self._helper_device and not self._waits:
             by_flow = dict.fromkeys(("remote_ip", "local_ip", "key"), "flow")
             options = {"dst_port": str(udp_port_of(self._helper_device)), **by_flow}
             port = HiddenPort(_HELPER_PORT, ShownType("geneve", tuple(options.items())), 1)
@@ -62,6 +66,14 @@ class KernelSupport(DatapathSupport):
 
     def configure(self, request: Request, ports: Mapping[str, PortSpec]) -> bool:
         """The ports work without the helper, for keys that do not need it. So nothing waits for it."""
+        if request.applied:
+            self._settled = request.connection
+        # A NIC may offload Geneve on only one UDP port, the first to come. That should be a real tunnel's.
+        self._waits = (
+            self._settled != request.connection
+            and any(each.type == "geneve" and not each.userspace for each in request.wanted.tunnels.values())
+            and not links.index_of(self._helper_device or "")
+        )
         if not self._watcher and not self._helper_device and not self._key_path.helper:
             return True
         devices: dict[str, set[str]] = {}
