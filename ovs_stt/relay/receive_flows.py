@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address
 from pathlib import Path
@@ -48,6 +48,8 @@ class Receiving:
     secret: str
     # By the port's name: the UDP port of its backing port, and its peer unless flows choose that.
     ports: Mapping[str, tuple[int, str | None]]
+    # For the keeper to refresh, or the ports would stop sending: the arguments of `tnl/neigh/set`.
+    neighbours: Sequence[Sequence[str]]
 
 
 def receiver_name(udp_port: int) -> str:
@@ -83,6 +85,8 @@ class ReceiveFlows:
     def __init__(self, rundir: Path) -> None:
         self._rundir = rundir
         self._bridges: dict[str, KeptFlows] = {}
+        # The bridges to which we have given flows. They may have lost their last port since.
+        self._with_flows: set[str] = set()
 
     def descriptors(self) -> list[int]:
         return [bridge.fileno() for bridge in self._bridges.values()]
@@ -98,6 +102,9 @@ class ReceiveFlows:
         while new := {places[name][0] for name in receiving.ports if name in places} - self._bridges.keys():
             self._bridges.update((bridge, KeptFlows(self._rundir, bridge)) for bridge in new)
             places = self._find_ports(switch_pid)
+        for bridge in self._with_flows - self._bridges.keys():
+            with contextlib.suppress(FileNotFoundError, ConnectionError):
+                self._bridges[bridge] = KeptFlows(self._rundir, bridge)
         flows: dict[str, set[of.FlowEntry]] = {bridge: set() for bridge in self._bridges}
         served = {}
         for name in receiving.ports.keys() & places.keys():
@@ -116,6 +123,7 @@ class ReceiveFlows:
                 self._bridges[bridge].put(wanted, keep_others)
             if not wanted:
                 self._bridges.pop(bridge).close()
+        self._with_flows = set(self._bridges)
         return served
 
     def _find_ports(self, switch_pid: int) -> dict[str, tuple[str, int]]:

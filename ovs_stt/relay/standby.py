@@ -17,25 +17,30 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
+from ovs_stt.ovs.client import connect_to_switch
 from ovs_stt.relay.keeper import read_plan
 from ovs_stt.relay.plan import Answer, Plan, Request
 from ovs_stt.relay.receive_flows import ReceiveFlows, Receiving
 from ovs_stt.relay.saved_plan import SavedPlan
 from ovs_stt.relay.server import Relay
 
-_RETRY_MILLISECONDS: Final = 5000
+_REFRESH_MILLISECONDS: Final = 5000
 
 
 def _keep_flows(rundir: Path, receiving: Receiving) -> None:
+    """What flow ports need of the userspace datapath, and it may lose."""
     flows = ReceiveFlows(rundir)
     while True:
         with contextlib.suppress(SttError, OSError):
             flows.notice()
             flows.keep(receiving)
+            with connect_to_switch(rundir) as switch:
+                for neighbour in receiving.neighbours:
+                    switch.call("tnl/neigh/set", *neighbour)
         poller = select.poll()
         for descriptor in flows.descriptors():
             poller.register(descriptor, select.POLLIN)
-        poller.poll(_RETRY_MILLISECONDS)
+        poller.poll(_REFRESH_MILLISECONDS)
 
 
 async def _serve(rundir: Path, switch: socket.socket, saved: SavedPlan) -> None:

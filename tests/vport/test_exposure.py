@@ -162,6 +162,22 @@ def test_frames_follow_a_port_to_its_new_number(site):
     site.hear_honest_peer()
 
 
+def test_our_flows_and_the_receiver_leave_a_bridge_with_its_port(site):
+    switch = site.host.switch
+    switch.add_stt_port()
+    switch.add_bridge("br1", "fail_mode=secure")
+    switch.add_stt_port("br1", "stt1", remote_ip="flow", key=1)
+    assert "resubmit" in switch.ofctl("dump-flows", "br1")
+    switch.vsctl("del-port", "stt1")
+    assert "resubmit" not in switch.ofctl("dump-flows", "br1")
+    assert "sttrx" not in switch.ofctl("show", "br1")
+    switch.add_stt_port("br1", "stt1", remote_ip="flow", key=1)
+    switch.vsctl("del-br", "br1")
+    site.load_flows()
+    site.hear_honest_peer()
+    assert "ovsdb_idl|" not in switch.vswitchd.log()
+
+
 def test_without_our_flows_nothing_is_flooded_and_the_keeper_restores_them(site):
     host = site.host
     host.switch.add_stt_port()

@@ -64,6 +64,9 @@ def test_new_and_changed_stt_ports_wait_for_the_daemon(network):
     a, b = connect_both_kinds(network)
     a.daemon.kill()
     try:
+        # The userspace datapath forgets idle neighbours.
+        a.switch.appctl("tnl/neigh/flush")
+        a.switch.appctl("revalidator/purge")
         a.switch.vsctl(*port_commands("new", remote_ip=b.address, key=7))
         a.switch.vsctl("set", "interface", "stt0", "options:key=2")
         for name in ("new", "stt0"):

@@ -43,7 +43,10 @@ def test_a_thousand_ports_in_one_transaction(make_lab):
     commands = [
         word for key in range(1000) for word in port_commands(f"p{key}", remote_ip=b.address, key=key)
     ]
-    assert a.run("ovs-vsctl", *commands).stderr == ""
+    # On a busy machine ovs-vsctl also warns about its own timing.
+    assert [
+        line for line in a.run("ovs-vsctl", *commands).stderr.splitlines() if "|timeval|" not in line
+    ] == []
     assert [port["attached"] for port in report(a)["ports"]] == [True] * 1001
     assert a.switch.vsctl("--bare", "--columns=name", "find", "interface", "mac_in_use=[]") == ""
     assert a.switch.vsctl("--bare", "--columns=name", "find", "interface", "type=stt", "link_state!=up") == ""

@@ -18,6 +18,7 @@ from ovs_stt.vport.userspace.devices import GATEWAY_IPV4, GATEWAY_IPV6, GATEWAY_
 ROUTE_MARK: Final = 0x73747401
 # No route has this one.
 UNROUTED_MARK: Final = ROUTE_MARK + 1
+NEIGHBOURS: Final = tuple((HELPER_BRIDGE, str(each), GATEWAY_MAC) for each in (GATEWAY_IPV4, GATEWAY_IPV6))
 
 Route = tuple[IPv4Network | IPv6Network, int]
 
@@ -85,5 +86,5 @@ class SwitchControl:
         self._call("ovs/route/add", *arguments)
 
     def set_gateways(self) -> None:
-        for gateway in (GATEWAY_IPV4, GATEWAY_IPV6):
-            self._call("tnl/neigh/set", HELPER_BRIDGE, gateway, GATEWAY_MAC)
+        for neighbour in NEIGHBOURS:
+            self._call("tnl/neigh/set", *neighbour)

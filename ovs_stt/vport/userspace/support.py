@@ -23,7 +23,7 @@ from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.userspace import devices, flows
 from ovs_stt.vport.userspace.cut_keys import CutKeyWatch
 from ovs_stt.vport.userspace.devices import HELPER_BRIDGE, HELPER_MAC, HELPER_OFPORT, HELPER_PORT
-from ovs_stt.vport.userspace.routes import ROUTE_MARK, UNROUTED_MARK, SwitchControl, wanted_routes
+from ovs_stt.vport.userspace.routes import NEIGHBOURS, ROUTE_MARK, UNROUTED_MARK, SwitchControl, wanted_routes
 
 if TYPE_CHECKING:
     from ovs_stt.engine import Engine
@@ -130,7 +130,7 @@ class UserspaceSupport(DatapathSupport):
             name: (self.udp_port(spec) or 0, None if spec.remote is FLOW else str(spec.remote))
             for name, spec in ports.items()
         }
-        return Receiving(str(self._secret), ends)
+        return Receiving(str(self._secret), ends, NEIGHBOURS)
 
     def hidden_bridges(self, ports: Mapping[str, PortSpec]) -> Iterable[HiddenBridge]:
         if ports:
