@@ -15,6 +15,7 @@ class FaultCode(enum.StrEnum):
 
     NEEDS_RESTART = "needs_restart"
     ENGINE = "engine"
+    FIREWALL = "firewall"
     ACCELERATOR = "accelerator"
     PORTS = "ports"
     RELAY = "relay"

@@ -38,7 +38,7 @@ def add_options(parser: argparse.ArgumentParser) -> None:
         action="extend",
         default=[],
         metavar="DEV,...",
-        help="accept STT only on these devices (default: on any with a route back to the sender)",
+        help="send and accept STT only on these devices (default: any that has a route to the peer)",
     )
     parser.add_argument(
         "--metrics",

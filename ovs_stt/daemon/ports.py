@@ -122,7 +122,11 @@ class PortService:
         if not self._running:
             return [Fault(FaultCode.PORTS, self._failure)] if self._failure else []
         engine, adapter = self._running
-        return [*(Fault(FaultCode.ENGINE, message) for message in engine.faults()), *adapter.faults()]
+        return [
+            *(Fault(FaultCode.ENGINE, message) for message in engine.faults()),
+            *(Fault(FaultCode.FIREWALL, message) for message in engine.firewall_faults()),
+            *adapter.faults(),
+        ]
 
     def checks(self) -> dict[str, bool]:
         """By the fault that a restart mends: whether it is absent."""

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from ovs_stt import __version__
 from ovs_stt.engine.spec import Address, Device, Flow, Inherit
-from ovs_stt.engine.status import EngineStatus, PathStatus, PeerStatus, PortStatus, Stray
+from ovs_stt.engine.status import EngineStatus, PathStatus, PeerStatus, PortStatus, RefusedSender, Stray
 from ovs_stt.errors import Fault
 
 # Rises when a field goes or changes its meaning, not when one is added.
@@ -43,6 +43,7 @@ def build_report(
         "counters": status.counters,
         "drops": status.drops,
         "strays": [_describe_stray(stray) for stray in status.strays],
+        "refused_senders": [_describe_refused(sender) for sender in status.refused_senders],
         "ovs": ovs,
         "accelerator": accelerator,
     }
@@ -91,6 +92,10 @@ def _by_address(peer: PeerStatus) -> tuple[int, int]:
 
 def _describe_stray(stray: Stray) -> dict[str, Any]:
     return vars(stray) | {"remote": str(stray.remote), "local": str(stray.local), "key": _key(stray.key)}
+
+
+def _describe_refused(sender: RefusedSender) -> dict[str, Any]:
+    return vars(sender) | {"remote": str(sender.remote), "local": str(sender.local)}
 
 
 def _address(address: Address | Flow | None) -> str | None:

@@ -77,6 +77,12 @@ def _daemon_lines(report: Mapping[str, Any], drop_reasons: Mapping[str, str]) ->
             f"matched no port: {_count(stray['frames'], 'frame')} from {stray['remote']} "
             f"to {stray['local']} port {stray['dst_port']}, key {_key(stray['key'])}"
         )
+    for refusal in report["refused_senders"][:_MAX_PEER_LINES]:
+        yield (
+            f"refused by the firewall: {_count(refusal['packets'], 'packet')} from {refusal['remote']} "
+            f"to {refusal['local']} port {refusal['dst_port']} on {refusal['device']}"
+        )
+        yield f"  to accept them: {refusal['rule']}"
     yield from _flow_peer_lines(report)
 
 

@@ -13,6 +13,8 @@ _RAW_IP_LINKS = (12, 14, 101, 228, 229)
 _VLAN_TYPES = (b"\x81\x00", b"\x88\xa8", b"\x91\x00")
 _IP_TYPES = (b"\x08\x00", b"\x86\xdd")
 _TCP = 6
+# The source port and flags of the SYNs with which the engine asks its own host's firewall.
+_FIREWALL_SYN = b"\xbf\xff", b"\x02"
 _TCP_LENGTH = 20
 
 LINK_TYPES = frozenset((*_TYPED_LINKS, *_RAW_IP_LINKS))
@@ -45,6 +47,8 @@ def find_segment(packet: Packet, ports: Container[int], verify: bool) -> Capture
     ip = ip_packet(packet)
     tcp = _tcp_offset(ip)
     if tcp is None or len(ip) < tcp + 4 or int.from_bytes(ip[tcp + 2 : tcp + 4]) not in ports:
+        return None
+    if (ip[tcp : tcp + 2], ip[tcp + 13 : tcp + 14]) == _FIREWALL_SYN:
         return None
     lost = packet.length - len(packet.data)
     if lost and len(ip) < tcp + _TCP_LENGTH:

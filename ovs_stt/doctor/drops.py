@@ -102,7 +102,9 @@ REMEDIES: Final = {
         explained_by=("ipsec_policy",),
     ),
     "routing_loop": Remedy(
-        "Route the peer through the underlay.", "ip route add PEER via GATEWAY", explained_by=("no_route",)
+        "Route the peer through the underlay.",
+        "ip route add PEER via GATEWAY",
+        explained_by=("routing_loop",),
     ),
     "no_destination": Remedy(
         "Make each route through an external device name its peer.",
@@ -139,6 +141,17 @@ REMEDIES: Final = {
         "A peer stops within seconds. If this goes on, someone sends accelerated frames without asking.",
         _CAPTURE,
         Level.WARNING,
+    ),
+    "firewall_refused": Remedy(
+        "If the sender is one of your hosts, accept its TCP port.",
+        "ovs-stt show  # names the sender and the rule",
+        Level.WARNING,
+        explained_by=("firewall_refused",),
+    ),
+    "not_underlay": Remedy(
+        "Bring the named device back, or route the peer through it.",
+        "ip route replace PEER dev DEV",
+        explained_by=("not_underlay",),
     ),
     "device_dropped": _network(
         "The host receives faster than it forwards. Lengthen the kernel's backlog, or spread the load.",

@@ -12,6 +12,7 @@ from ovs_stt.doctor.accelerator import check_accelerator, with_accelerators_drop
 from ovs_stt.doctor.database import read_database
 from ovs_stt.doctor.drops import add_drops
 from ovs_stt.doctor.finding import Finding, Level, Report, passed
+from ovs_stt.doctor.firewall import check_firewall
 from ovs_stt.doctor.forecast import forecast
 from ovs_stt.doctor.peers import check_peers, find_peers
 from ovs_stt.doctor.ports import check_ports
@@ -59,6 +60,7 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
     # The counters never go back to zero, so only a rise shows that something is still wrong.
     time.sleep(max(0.0, watch_end - time.monotonic()))
     after = fetch_report(rundir)
+    findings += check_firewall(after)
     unreached = {found.peer for found in findings if found.peer and found.level is Level.ERROR}
     # Without its flow port, every frame for a bridge is a stray, and a port for each key is no remedy.
     if all(found.id != "stt_port_missing" for found in findings):
@@ -67,12 +69,12 @@ def examine(rundir: Path, peer: Address | None, watch_seconds: float) -> list[Fi
 
 
 def _check_daemon(report: Report) -> list[Finding]:
-    # Where a test frame has failed, `check_wide_keys` says more.
+    # Where a test frame has failed, `check_wide_keys` says more, and so does `check_firewall`.
     explained = () if all(target["works"] for target in report["wide_keys"]) else (FaultCode.WIDE_KEYS,)
     faults = [
         _explain_fault(code, message)
         for code, message in zip(report["fault_codes"], report["faults"], strict=True)
-        if code not in explained
+        if code not in explained and code != FaultCode.FIREWALL
     ]
     return faults or [passed(f"The daemon is running (version {report['version']}, pid {report['pid']}).")]
 

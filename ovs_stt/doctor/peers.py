@@ -19,6 +19,7 @@ from ovs_stt.doctor.ports import lacks_local_address
 from ovs_stt.doctor.probe import PROBE_SECONDS, Kind, Probe, Prober, Replies
 from ovs_stt.doctor.underlay import Link, own_addresses
 from ovs_stt.engine.spec import DEFAULT_DST_PORT, Address
+from ovs_stt.engine.status import PathProblem
 
 MAX_PROBED_PEERS: Final = 16
 RECENT_SECONDS: Final = 120
@@ -103,7 +104,7 @@ def check_peers(rundir: Path, peers: Sequence[Peer], links: Mapping[str, Link]) 
     addresses = own_addresses(links)
     distant = []
     for peer in peers:
-        if finding := _check_route(peer, addresses):
+        if finding := _check_route(peer):
             yield replace(finding, peer=peer.path["remote"])
         elif peer.path["remote"] in addresses or peer.path["device"] == "lo":
             yield passed(f"Peer {peer.path['remote']} is this host.")
@@ -123,16 +124,17 @@ def check_peers(rundir: Path, peers: Sequence[Peer], links: Mapping[str, Link]) 
         yield Finding(Level.NOTE, "not_probed", message, "ovs-stt doctor PEER")
 
 
-def _check_route(peer: Peer, addresses: Collection[str]) -> Finding | None:
+def _check_route(peer: Peer) -> Finding | None:
     remote, problem, device = (peer.path[name] for name in ("remote", "problem", "device"))
-    if problem and (local := peer.path["local"]) and local not in addresses:
+    code, local = peer.path["problem_code"], peer.path["local"]
+    if code == PathProblem.LOCAL_IP_MISSING:
         return Finding(
             Level.ERROR,
             "local_ip_missing",
             f"Nothing is sent to {remote}: a flow sets the source {local}, which is not this host's address.",
             f"ip address add {local} dev DEV  # or correct the flow's tun_src",
         )
-    if problem and "IPsec" in problem:
+    if code == PathProblem.IPSEC_POLICY:
         return Finding(
             Level.ERROR,
             "ipsec_policy",
@@ -140,8 +142,13 @@ def _check_route(peer: Peer, addresses: Collection[str]) -> Finding | None:
             f"ip xfrm policy add dst {remote} proto tcp dport {peer.dst_port} dir out priority 0"
             "  # sends STT in clear text; or run it over WireGuard",
         )
-    if problem:
-        message = f"Nothing is sent to {remote}: {problem}."
+    message = f"Nothing is sent to {remote}: {problem}."
+    if code == PathProblem.NOT_UNDERLAY:
+        fix = f"ip route replace {remote} dev DEV  # one that --underlay names"
+        return Finding(Level.ERROR, "not_underlay", message, fix)
+    if code == PathProblem.ROUTING_LOOP:
+        return Finding(Level.ERROR, "routing_loop", message, f"ip route replace {remote} via GATEWAY")
+    if code:
         return Finding(Level.ERROR, "no_route", message, f"ip route replace {remote} via GATEWAY")
     if not peer.path["carrier_up"]:
         message = f"The route to {remote} uses {device}, which has no link."
@@ -248,7 +255,8 @@ def _judge_silence(rundir: Path, peer: Peer, replies: Replies) -> Finding:
         Level.ERROR,
         "peer_silent",
         f"{remote} answers ping, but no probe on TCP port {port}, and it has sent {heard}. Either a firewall "
-        f"blocks that port, or the peer has no port for {peer.path['local']}: run `ovs-stt doctor` there. "
+        f"on the way or on the peer blocks that port, or the peer has no port for {peer.path['local']}: "
+        "run `ovs-stt doctor` there. "
         "If it runs another STT, which ignores probes, send traffic through the tunnel and check again.",
         _open_firewall(peer),
     )
@@ -256,11 +264,8 @@ def _judge_silence(rundir: Path, peer: Peer, replies: Replies) -> Finding:
 
 def _open_firewall(peer: Peer) -> str:
     iptables = "ip6tables" if ":" in peer.path["remote"] else "iptables"
-    # Untracked packets are neither new nor invalid, so they need a rule of their own to pass.
-    return (
-        f"{iptables} -t raw -I PREROUTING -p tcp --dport {peer.dst_port} -j CT --notrack && "
-        f"{iptables} -I FORWARD -p tcp --dport {peer.dst_port} -j ACCEPT  # on the firewall"
-    )
+    # First in the chain, and so ahead of a rule that drops invalid packets.
+    return f"{iptables} -I FORWARD -p tcp --dport {peer.dst_port} -j ACCEPT  # on the firewall"
 
 
 def _check_outward_mtu(rundir: Path, peer: Peer, prober: Prober, kind: Kind) -> Finding | None:

@@ -36,7 +36,11 @@ def _fix(problem: str | None) -> str:
         return "ip link set lo up"
     if problem == KeyProblem.NO_FILTERS:
         return "modprobe -a cls_fw act_bpf act_mirred && tc qdisc show dev lo"
-    ahead = [each for each in ingress_filters(_LOOPBACK) if each.priority < mirred.PRIORITY]
+    ahead = [
+        each
+        for each in ingress_filters(_LOOPBACK)
+        if each.priority < mirred.PRIORITY and not mirred.is_ours(each)
+    ]
     if ahead and not problem:
         return (
             f"tc filter del dev lo ingress {filter_selector(ahead[0])}"

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence, Set
@@ -75,6 +76,7 @@ class Engine:
             undo.callback(self._peers.listeners.close)
 
             self._reconciler.start()
+            undo.callback(self._prepare_for_absence)
             self._slow_worker.start(self._slow_path.sources)
             self._worker.start([self._claim, host.notifications, host.ipsec.notifications])
             self._shut_down = undo.pop_all()
@@ -92,9 +94,17 @@ class Engine:
         """What the engine has failed to do, and keeps trying."""
         return self._reconciler.faults
 
+    def firewall_faults(self) -> list[str]:
+        """The peers of ports that the host's own rules refuse."""
+        return self._peers.firewall.faults
+
     def subscribe(self, callback: Callable[[], None]) -> None:
-        """The reconciler's thread calls it after a port's device, path or refusal has changed."""
+        """The reconciler's thread calls it when a port's device, path or refusal, or a socket, changes."""
         self._subscribers.append(callback)
+
+    def listening_sockets(self) -> list[socket.socket]:
+        """Duplicates, for the caller to close. New firewall rules act while any process holds them."""
+        return self._peers.listeners.duplicate_sockets()
 
     def apply(self, owner: str, specs: Iterable[PortSpec]) -> dict[str, SttError]:
         """Makes these the owner's ports, and returns the errors by port.
@@ -176,6 +186,7 @@ class Engine:
             links = filter(None, map(self._host.links.get, self._peers.underlays.attached))
             underlays = sorted(link.name for link in links)
             strays = self._current_strays()
+            refused_senders = self._peers.firewall.refused_senders()
         # With thousands of peers the rest takes a while, and it only reads.
         totals, drops = counters.totals(self._datapath)
         return EngineStatus(
@@ -189,6 +200,7 @@ class Engine:
             peers=self._peers.counters.read(),
             tcx=self._peers.underlays.uses_tcx,
             wide_keys=self.key_path.status(),
+            refused_senders=refused_senders,
         )
 
     def refuse_keys(self, keys: Set[tuple[int, int]]) -> None:
@@ -201,6 +213,11 @@ class Engine:
 
     def forget_stray(self, stray: Stray) -> None:
         counters.forget_stray(self._datapath, stray)
+
+    def _prepare_for_absence(self) -> None:
+        with self._lock:
+            if self._ports.by_name:
+                self._reconciler.prepare_for_absence()
 
     def _remove_if_unused(self) -> None:
         if not self._datapath["stt_records"].keys():

@@ -17,12 +17,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Final
 
-from ovs_stt.engine.spec import WIDE_KEY_ID, WIDE_KEY_OPTION
+from ovs_stt.engine.spec import SWITCH_TUNNEL_MTU, WIDE_KEY_ID, WIDE_KEY_OPTION
 from ovs_stt.engine.status import KeyProblem, KeyTarget
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import FIRST, INDEX
 from ovs_stt.errors import SttError
-from ovs_stt.linux import mirred, tc
+from ovs_stt.linux import links, mirred, tc
 from ovs_stt.linux.netlink import Netlink
 from ovs_stt.linux.view import Changes, HostView
 
@@ -141,6 +141,10 @@ class KeyPath:
             self.repair()
         return False
 
+    def check(self) -> None:
+        if self._helper_attached and tc.is_lost_from_tcx(self._host.netlink, self._helper_ifindex):
+            self.follow(Changes(detached={self._helper_ifindex}))
+
     def repair(self) -> None:
         """Cheap unless something is left to do."""
         with self._lock:
@@ -231,6 +235,8 @@ class KeyPath:
             self._helper_attached = True
         self._datapath["stt_key_helper"].put(FIRST, _HELPER.pack(ifindex, (self.helper or "").encode()))
         self._helper_ifindex = ifindex
+        if (link := self._host.links.get(ifindex)) and link.master:
+            links.restore(self._host.netlink, link, SWITCH_TUNNEL_MTU)
 
     def _settle_target(self, name: str, target: _Target) -> None:
         netlink, ifindex = self._host.netlink, self._ifindex(name)

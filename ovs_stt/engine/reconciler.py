@@ -14,6 +14,7 @@ from ipaddress import IPv4Network, IPv6Network
 from typing import Final
 
 from ovs_stt.engine.key_path import KeyPath
+from ovs_stt.engine.ports.checksum_requests import ChecksumRequests
 from ovs_stt.engine.ports.device_index import DeviceIndex
 from ovs_stt.engine.ports.registry import Ports
 from ovs_stt.engine.ports.wanted import WantedPorts
@@ -55,10 +56,12 @@ class Reconciler:
         self._slow_path = slow_path
         self._key_path = key_path
         self.devices = DeviceIndex(host, datapath)
-        self.peers = Peers(host, datapath, self.devices.is_tunnel, allow, underlays)
+        self.peers = Peers(host, datapath, self.devices.is_tunnel, allow, underlays, slow_path.send)
         self.ports = Ports(host, datapath, self.peers, self.devices)
         self.wanted = WantedPorts(self.ports)
-        # Set when a port, its path or a refusal has changed. The engine tells its subscribers, and clears it.
+        self._checksum_requests = ChecksumRequests(host, datapath)
+        self._listeners_version = 0
+        # Set when a port, its path, a refusal or a listening socket has changed. The engine clears it.
         self.changed = False
         # Replaced whole, so that it can be read without the lock.
         self.faults: list[str] = []
@@ -81,9 +84,12 @@ class Reconciler:
         self.peers.start()
         self.ports.reconnect()
         self.follow_host()
-        for ifindex in tc.devices_with_filters(host.netlink) - self.peers.underlays.attached:
+        underlays = self.peers.underlays
+        for ifindex in (
+            tc.devices_with_programs(host.netlink, host.links) - underlays.attached - underlays.spares
+        ):
             if not self.devices.is_tunnel(ifindex) and not self._key_path.owns(ifindex):
-                tc.detach(host.netlink, ifindex)
+                tc.detach(host.netlink, ifindex, [tc.Hook.INGRESS])
 
     def turn(self) -> float:
         """Does what is due, and returns the monotonic time at which more will be."""
@@ -113,6 +119,7 @@ class Reconciler:
             "follow the ports' devices": self.ports.follow,
             "follow the devices that wide keys pass": self._key_path.follow,
             "follow the underlay": self.peers.follow,
+            "follow the NICs": self._checksum_requests.notice,
         }
         with self._attempt("read the host's changes"):
             # Following a change can cause the next, as when a device is made again.
@@ -127,7 +134,19 @@ class Reconciler:
             self.changed |= self.peers.follow_ipsec()
         with self._attempt("pass on the underlay's largest TSO size"):
             self.ports.set_gso_max_size(self.peers.underlays.gso_max_size)
+        with self._attempt("give a virtio NIC's TSO packets their checksum request"):
+            self._checksum_requests.reconcile(self.ports.has_metadata_backing)
+        self.changed |= self._listeners_version != self.peers.listeners.version
+        self._listeners_version = self.peers.listeners.version
         self._collect_faults()
+
+    def prepare_for_absence(self) -> None:
+        """Does at once what a failover or an idle peer will need while no daemon runs."""
+        self.follow_host()
+        with self._attempt("check the underlay devices"):
+            self.peers.underlays.check()
+        with self._attempt("ask the firewall"):
+            self.peers.firewall.ask_before_exit()
 
     def learn(self, key: PathKey | SenderKey) -> None:
         """After a failure the programs count the peer's waiting packets as dropped, and ask again."""
@@ -151,6 +170,17 @@ class Reconciler:
         self._enable_route_lookups()
         with self._attempt("check the underlay devices"):
             self.peers.underlays.check()
+        with self._attempt("listen on the TCP ports"):
+            self.peers.retry_listeners()
+        with self._attempt("judge the senders that have lost a route"):
+            self.peers.senders.end_grace_periods()
+        with self._attempt("ask the firewall"):
+            self.peers.firewall.tick()
+        with self._attempt("check the engine's own devices"):
+            self._key_path.check()
+            if internal_devices.has_lost_programs(self._host):
+                self._restore_internal_devices()
+            internal_devices.restore_offloads(self._host)
         with self._attempt("check the ports' devices"):
             self.changed |= self.ports.check()
         self.retry_refused()
@@ -187,4 +217,4 @@ class Reconciler:
                 log.info("now able to %s", action)
 
     def _collect_faults(self) -> None:
-        self.faults = [*self._failures.values(), *self.peers.underlays.faults(), *self.ports.faults.values()]
+        self.faults = [*self._failures.values(), *self.peers.faults(), *self.ports.faults.values()]

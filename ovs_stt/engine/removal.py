@@ -34,10 +34,8 @@ def remove_everything(host: HostView) -> list[str]:
     # The devices go first: a metadata device without its filters would speak VXLAN.
     links.remove(host.netlink, devices)
     removed += key_path.remove_filters(host.netlink)
-    for ifindex in sorted(tc.devices_with_filters(host.netlink) & host.links.keys()):
+    for ifindex in sorted(tc.devices_with_programs(host.netlink, host.links) & host.links.keys()):
         if tc.detach(host.netlink, ifindex):
-            removed.append(f"tc filter on {host.links[ifindex].name}")
-    for ifindex in host.links:
-        tc.detach_from_tcx(ifindex)
+            removed.append(f"tc program on {host.links[ifindex].name}")
     routes.restore_loopback_forwarding()
     return removed

@@ -13,6 +13,8 @@ Address: TypeAlias = protocol.Address
 
 DEFAULT_DST_PORT: Final = protocol.DEFAULT_PORT
 MAX_PORTS: Final = 4096
+# What Open vSwitch gives its tunnel devices.
+SWITCH_TUNNEL_MTU: Final = 65000
 # Keys from this one up are wide. As a Geneve ID, it may say that the key is in the option.
 WIDE_KEY_ID: Final = 0xFFFFFF
 # A Geneve option: class, type, length.

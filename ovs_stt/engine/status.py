@@ -20,6 +20,14 @@ class PortCounters:
     tx_dropped: int = 0
 
 
+class PathProblem(enum.StrEnum):
+    NO_ROUTE = "no_route"
+    LOCAL_IP_MISSING = "local_ip_missing"
+    IPSEC_POLICY = "ipsec_policy"
+    ROUTING_LOOP = "routing_loop"
+    NOT_UNDERLAY = "not_underlay"
+
+
 @dataclass(frozen=True)
 class PathStatus:
     """The way to one peer. With a `problem`, nothing is sent and the other fields may be unset."""
@@ -30,6 +38,7 @@ class PathStatus:
     carrier_up: bool = False
     mtu: int = 0
     problem: str | None = None
+    problem_code: PathProblem | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +84,27 @@ class KeyProblem(enum.StrEnum):
 
 
 @dataclass(frozen=True)
+class RefusedSender:
+    """A sender whose recent segments the host's INPUT rules did not accept."""
+
+    remote: Address
+    local: Address
+    dst_port: int
+    device: str
+    packets: int
+    # Whether some port has it as its remote address.
+    is_named: bool
+    # A shell command that accepts it.
+    rule: str
+
+    def describe(self) -> str:
+        return (
+            f"this host's firewall refuses STT from {self.remote} to {self.local} port {self.dst_port} "
+            f"on {self.device}: accept it with `{self.rule}`"
+        )
+
+
+@dataclass(frozen=True)
 class KeyTarget:
     """A device of Open vSwitch that gets wide keys through the helper bridge."""
 
@@ -104,6 +134,7 @@ class EngineStatus:
     strays: list[Stray]
     # At most 4,096 are counted.
     peers: list[PeerStatus] = field(default_factory=list)
-    # Whether the engine also listens by tcx, ahead of other programs there.
+    # Whether the engine listens by tcx, ahead of all tc filters.
     tcx: bool = False
     wide_keys: list[KeyTarget] = field(default_factory=list)
+    refused_senders: list[RefusedSender] = field(default_factory=list)

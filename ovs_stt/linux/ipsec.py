@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import socket
 import struct
 from collections.abc import Collection, Iterator
@@ -17,12 +18,16 @@ INBOUND: Final = 0
 OUTBOUND: Final = 1
 _NETLINK_XFRM: Final = 6
 _GET_POLICY: Final = 0x15
+_GET_DEFAULT: Final = 0x28
 _EXPIRY_AND_POLICY_GROUPS: Final = (2, 4)
 _BLOCK: Final = 1
 _TEMPLATE, _MARK, _INTERFACE_ID = 5, 21, 31
 # struct xfrm_userpolicy_info: the selector's addresses, ports, family, prefix lengths and protocol,
 # then the priority, direction and action.
 _POLICY: Final = struct.Struct("=16s16s8sHBBB107xI4xBB6x")
+# struct xfrm_userpolicy_default: the actions for inbound, forwarded and outbound packets.
+_DEFAULTS: Final = struct.Struct("=BxB")
+_BEHIND_EVERY_POLICY: Final = 1 << 32
 _PORTS_AND_MASKS: Final = struct.Struct("!4H")
 _MARK_AND_MASK: Final = struct.Struct("=II")
 # STT's source ports all have these bits set.
@@ -98,6 +103,24 @@ def _parse(raw: Raw) -> Policy | None:
     )
 
 
+def _blocking_defaults(netlink: Netlink) -> list[Policy]:
+    """`ip xfrm policy setdefault ... block` acts as a last policy for all peers."""
+    try:
+        actions = netlink.request(_GET_DEFAULT, bytes(_DEFAULTS.size))[0].peek(_DEFAULTS)
+    except OSError as error:
+        # The answer of a kernel that has no default policies.
+        if error.errno != errno.EINVAL:
+            raise
+        return []
+    anything = Masked(0, 0)
+    return [
+        Policy(_BEHIND_EVERY_POLICY, True, direction, 0, everyone, everyone, anything, anything, anything)
+        for direction, action in zip((INBOUND, OUTBOUND), actions, strict=True)
+        for everyone in (ip_network("0.0.0.0/0"), ip_network("::/0"))
+        if action == _BLOCK
+    ]
+
+
 class Policies:
     def __init__(self) -> None:
         # By direction and peer, since a host may have a few for each of thousands of peers.
@@ -120,9 +143,9 @@ class Policies:
         if self.notifications is None:
             return
         with contextlib.closing(Netlink(_NETLINK_XFRM)) as netlink:
-            dumped = netlink.dump(_GET_POLICY, b"")
+            policies = [*map(_parse, netlink.dump(_GET_POLICY, b"")), *_blocking_defaults(netlink)]
         self._policies, self.marks = {}, 0
-        for policy in filter(None, map(_parse, dumped)):
+        for policy in filter(None, policies):
             self._policies.setdefault((policy.direction, policy.peer), []).append(policy)
             self.marks |= policy.mark.mask
 

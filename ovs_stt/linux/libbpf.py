@@ -21,6 +21,7 @@ _MAX_MAPS_OF_PROGRAM: Final = 128
 _MAX_TCX_PROGRAMS: Final = 64
 TCX_INGRESS: Final = 46
 TCX_EGRESS: Final = 47
+_REPLACE: Final = 1 << 2
 _ATTACH_FIRST: Final = 1 << 3
 # A verifier's log is long, and ends with the cause.
 _LOG_LINES: Final = 40
@@ -29,6 +30,8 @@ _MAP_INFO: Final = struct.Struct("=I4xIII4x16s")
 _PROGRAM_INFO: Final = struct.Struct("=4xI44xIQ16s")
 # From bpf/bpf.h: struct bpf_test_run_opts with its size, the packet and its length, up to the result.
 _TEST_RUN: Final = struct.Struct("NP8xI28xI4x")
+# struct bpf_prog_attach_opts with its size, the flags and the program to replace.
+_ATTACH_OPTIONS: Final = struct.Struct("NIi")
 
 _POINTER, _INT, _TEXT = ctypes.c_void_p, ctypes.c_int, ctypes.c_char_p
 # Name: result type, then the argument types.
@@ -254,6 +257,12 @@ def tcx_programs(ifindex: int, side: int) -> list[int] | None:
 def tcx_attach_first(ifindex: int, side: int, program_fd: int) -> None:
     """Unlike a BPF link, this attachment outlives the process."""
     _checked(library().bpf_prog_attach(program_fd, ifindex, side, _ATTACH_FIRST))
+
+
+def tcx_replace(ifindex: int, side: int, old_fd: int, new_fd: int) -> None:
+    """Each packet meets the one or the other."""
+    options = ctypes.create_string_buffer(_ATTACH_OPTIONS.pack(_ATTACH_OPTIONS.size, _REPLACE, old_fd))
+    _checked(library().bpf_prog_attach_opts(new_fd, ifindex, side, options))
 
 
 def tcx_detach(ifindex: int, side: int, program_fd: int) -> None:

@@ -14,7 +14,14 @@ from typing import Any, Final, NamedTuple
 
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
 from pyroute2.netlink.rtnl import RTM_DELLINK, RTM_GETLINK, RTM_NEWLINK
-from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOOPBACK, IFF_LOWER_UP, IFF_NOARP, IFF_UP, ifinfmsg
+from pyroute2.netlink.rtnl.ifinfmsg import (
+    IFF_LOOPBACK,
+    IFF_LOWER_UP,
+    IFF_NOARP,
+    IFF_PROMISC,
+    IFF_UP,
+    ifinfmsg,
+)
 
 from ovs_stt.linux.netlink import (
     Netlink,
@@ -60,7 +67,7 @@ class Link(NamedTuple):
     mtu: int
     mac: bytes
     has_ethernet_header: bool
-    # Of a veth: the other end, and its namespace if that is not ours.
+    # A veth's other end or a stacked device's parent, and its namespace if that is not ours.
     peer: int | None
     peer_namespace: int | None
     gso_max_size: int = USUAL_GSO_MAX_SIZE
@@ -78,6 +85,11 @@ class Link(NamedTuple):
     @property
     def is_loopback(self) -> bool:
         return bool(self.flags & IFF_LOOPBACK)
+
+    @property
+    def is_switch_port(self) -> bool:
+        """A userspace switch is no master, but makes its ports promiscuous."""
+        return bool(self.master or self.flags & IFF_PROMISC)
 
     @classmethod
     def parse(cls, raw: Raw) -> Link:
@@ -170,6 +182,24 @@ def set_up(netlink: Netlink, ifindex: int, *, arp: bool = True) -> None:
 
 def set_mtu(netlink: Netlink, ifindex: int, mtu: int) -> None:
     netlink.request(RTM_NEWLINK, message(ifinfmsg, [("IFLA_MTU", mtu)], index=ifindex))
+
+
+def restore(netlink: Netlink, link: Link, least_mtu: int) -> None:
+    """Undoes what another program may have done to a hidden device: taken it down, or lowered its MTU."""
+    if link.mtu < least_mtu:
+        set_mtu(netlink, link.ifindex, least_mtu)
+    if not link.is_up:
+        set_up(netlink, link.ifindex)
+
+
+def release_from_master(netlink: Netlink, ifindex: int) -> None:
+    netlink.request(RTM_NEWLINK, message(ifinfmsg, [("IFLA_MASTER", 0)], index=ifindex))
+
+
+def rename(netlink: Netlink, ifindex: int, name: str) -> None:
+    """Leaves the device down, which it must be for this before Linux 6.2."""
+    netlink.request(RTM_NEWLINK, message(ifinfmsg, index=ifindex, change=IFF_UP))
+    netlink.request(RTM_NEWLINK, message(ifinfmsg, [("IFLA_IFNAME", name)], index=ifindex))
 
 
 def set_gso_max_size(netlink: Netlink, ifindex: int, size: int) -> None:

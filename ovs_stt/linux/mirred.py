@@ -20,16 +20,25 @@ from ovs_stt.linux.netlink import Netlink, message
 from ovs_stt.linux.sockets import ETH_P_ALL
 
 PRIORITY: Final = 7400
-_INFO: Final = PRIORITY << 16 | socket.htons(ETH_P_ALL)
+# The filters' priority remembers, across restarts, whether the qdisc is ours to remove.
+_ON_OUR_QDISC: Final = PRIORITY << 16 | socket.htons(ETH_P_ALL)
+_ON_THEIR_QDISC: Final = _ON_OUR_QDISC - (1 << 16)
 
 
-def _place(ifindex: int, target: int) -> dict[str, int]:
-    return {"index": ifindex, "parent": tc.Hook.INGRESS, "info": _INFO, "handle": target}
+def _place(ifindex: int, info: int, target: int) -> dict[str, int]:
+    return {"index": ifindex, "parent": tc.Hook.INGRESS, "info": info, "handle": target}
+
+
+def is_ours(entry: tc.Filter) -> bool:
+    return entry.info in (_ON_OUR_QDISC, _ON_THEIR_QDISC) and bool(entry.handle) and not entry.is_bpf
+
+
+def _filters(netlink: Netlink, ifindex: int) -> list[tc.Filter]:
+    return list(filter(is_ours, tc.filters(netlink, ifindex, tc.Hook.INGRESS)))
 
 
 def targets(netlink: Netlink, ifindex: int) -> set[int]:
-    filters = tc.filters(netlink, ifindex, tc.Hook.INGRESS)
-    return {each.handle for each in filters if each.info == _INFO and each.handle and not each.is_bpf}
+    return {each.handle for each in _filters(netlink, ifindex)}
 
 
 def put(netlink: Netlink, ifindex: int, target: int, program: str, program_fd: int) -> None:
@@ -43,8 +52,11 @@ def put(netlink: Netlink, ifindex: int, target: int, program: str, program_fd: i
         {"kind": "mirred", "direction": "ingress", "action": "redirect", "ifindex": target},
     ]
     options = cls_fw.get_parameters({"action": actions})
-    request = message(tcmsg, [("TCA_KIND", "fw"), ("TCA_OPTIONS", options)], **_place(ifindex, target))
-    tc.add_qdisc(netlink, ifindex)
+    if tc.add_qdisc(netlink, ifindex):
+        info = _ON_OUR_QDISC
+    else:
+        info = next((each.info for each in _filters(netlink, ifindex)), _ON_THEIR_QDISC)
+    request = message(tcmsg, [("TCA_KIND", "fw"), ("TCA_OPTIONS", options)], **_place(ifindex, info, target))
     try:
         netlink.request(RTM_NEWTFILTER, request, NLM_F_CREATE | NLM_F_REPLACE)
     except FileNotFoundError:
@@ -55,9 +67,11 @@ def put(netlink: Netlink, ifindex: int, target: int, program: str, program_fd: i
 
 
 def remove(netlink: Netlink, ifindex: int, unwanted: set[int]) -> None:
-    """Also removes the qdisc, if that leaves it empty."""
-    for target in unwanted:
+    """Also removes the qdisc, if we made it and that leaves it empty."""
+    leaving = [each for each in _filters(netlink, ifindex) if each.handle in unwanted] if unwanted else []
+    for each in leaving:
         with contextlib.suppress(FileNotFoundError):
-            netlink.request(RTM_DELTFILTER, message(tcmsg, [("TCA_KIND", "fw")], **_place(ifindex, target)))
-    if unwanted:
+            place = _place(ifindex, each.info, each.handle)
+            netlink.request(RTM_DELTFILTER, message(tcmsg, [("TCA_KIND", "fw")], **place))
+    if any(each.info == _ON_OUR_QDISC for each in leaving):
         tc.remove_empty_qdisc(netlink, ifindex)

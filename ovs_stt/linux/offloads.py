@@ -59,7 +59,12 @@ def _request(offloads: Offloads) -> bytes:
     names = _feature_names()
     changed = wanted = 0
     for bit, name in enumerate(names):
-        if name.startswith(("tx-checksum", "tx-gso-list")) or name.endswith("segmentation"):
+        # GRO would merge frames whatever their marks, and so whatever their tunnels.
+        if (
+            name.startswith(("tx-checksum", "tx-gso-list"))
+            or name == "rx-gro"
+            or name.endswith("segmentation")
+        ):
             changed |= 1 << bit
             wanted |= offloads.allows(name) << bit
     shifts = range(0, len(names), 32)

@@ -1,4 +1,4 @@
-"""Attaches the engine's programs as tc filters and by tcx, beside those of other software."""
+"""Attaches the engine's programs beside other software's: by tcx, or before Linux 6.6 as tc filters."""
 
 from __future__ import annotations
 
@@ -7,9 +7,10 @@ import enum
 import errno
 import functools
 import socket
+from collections.abc import Collection, Iterable
 from typing import Any, Final, NamedTuple
 
-from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL, NLM_F_REPLACE, nla, nlmsg
+from pyroute2.netlink import NLM_F_CREATE, NLM_F_ECHO, NLM_F_EXCL, NLM_F_REPLACE, nla, nlmsg
 from pyroute2.netlink.rtnl import (
     RTM_DELQDISC,
     RTM_DELTFILTER,
@@ -28,7 +29,10 @@ from ovs_stt.linux.sockets import ETH_P_ALL
 # Stands for the ifindex where a filter belongs to a block that devices share.
 SHARED_BLOCK: Final = -1
 
+_LOOPBACK: Final = 1
+# Of the engine's programs, and of all of ovs-stt's.
 _NAME_PREFIX: Final = "stt_"
+_PROJECT_PREFIX: Final = "stt"
 _USUAL_PRIORITY: Final = 7471
 ALL_PROTOCOLS: Final = socket.htons(ETH_P_ALL)
 _DIRECT_ACTION: Final = 1
@@ -41,6 +45,10 @@ _ON_THEIR_QDISC: Final = 0x7472
 class Hook(enum.IntEnum):
     INGRESS = 0xFFFFFFF2
     EGRESS = 0xFFFFFFF3
+
+    @property
+    def tcx_side(self) -> int:
+        return libbpf.TCX_INGRESS if self is Hook.INGRESS else libbpf.TCX_EGRESS
 
 
 class _Message(nlmsg):  # type: ignore[misc]
@@ -81,6 +89,18 @@ class Filter(NamedTuple):
         return self.name.startswith(_NAME_PREFIX) and self.handle in (_ON_OUR_QDISC, _ON_THEIR_QDISC)
 
 
+def _has_classic_qdisc(netlink: Netlink, ifindex: int) -> bool:
+    """The qdisc `ingress` has only that hook, and the kernel takes a request for egress to mean that one."""
+    try:
+        replies = netlink.request(RTM_GETQDISC, message(_Message, index=ifindex, **_CLSACT), NLM_F_ECHO)
+    except OSError as error:
+        # The device has neither qdisc, or has gone.
+        if error.errno not in (errno.ENOENT, errno.EINVAL, errno.ENODEV):
+            raise
+        return False
+    return any(raw.decode(_Message).get_attr("TCA_KIND") == "ingress" for raw in replies)
+
+
 def filters(netlink: Netlink, ifindex: int, hook: int) -> list[Filter]:
     """For SHARED_BLOCK, `hook` is the block's number."""
     found = []
@@ -94,14 +114,6 @@ def filters(netlink: Netlink, ifindex: int, hook: int) -> list[Filter]:
         chain = reply.get_attr("TCA_CHAIN") or 0
         found.append(Filter(reply["info"], reply["handle"], is_bpf, name or "", program_id, chain, kind))
     return found
-
-
-def devices_with_filters(netlink: Netlink) -> set[int]:
-    """Those that may have filters of their own; a shared block's filters are not."""
-    qdiscs = (raw.decode(_Message) for raw in netlink.dump(RTM_GETQDISC, message(_Message)))
-    return {
-        q["index"] for q in qdiscs if q["parent"] == _CLSACT["parent"] and not q.get_attr("TCA_INGRESS_BLOCK")
-    }
 
 
 @functools.cache
@@ -153,14 +165,70 @@ def first_priority(others: list[Filter]) -> int:
     return min(set(range(1, len(others) + 2)) - {other.priority for other in others})
 
 
-def attach(netlink: Netlink, ifindex: int, hook: Hook, name: str, program_fd: int) -> None:
-    made_qdisc = add_qdisc(netlink, ifindex)
-    present = filters(netlink, ifindex, hook)
-    if ours := next((each for each in present if each.is_ours), None):
+def _our_filters(netlink: Netlink, ifindex: int, hook: Hook) -> list[Filter]:
+    ours = [each for each in filters(netlink, ifindex, hook) if each.is_ours]
+    return [] if ours and hook is Hook.EGRESS and _has_classic_qdisc(netlink, ifindex) else ours
+
+
+def upgrade_to_clsact(netlink: Netlink, ifindex: int) -> bool:
+    """Replaces a classic qdisc that only ovs-stt uses. Says whether the device had one."""
+    present = [each for each in filters(netlink, ifindex, Hook.INGRESS) if each.handle]
+    if not any(each.is_ours and each.handle == _ON_OUR_QDISC for each in present):
+        return False
+    if not all(each.name.startswith(_PROJECT_PREFIX) for each in present) or not _has_classic_qdisc(
+        netlink, ifindex
+    ):
+        return False
+    with contextlib.ExitStack() as opened:
+        programs = [opened.enter_context(libbpf.opened_program(each.program_id or 0)) for each in present]
+        netlink.request(RTM_DELQDISC, message(_Message, index=ifindex, **_CLSACT))
+        add_qdisc(netlink, ifindex)
+        for each, fd in zip(present, programs, strict=True):
+            put_filter(
+                netlink, each.name, fd, index=ifindex, parent=Hook.INGRESS, info=each.info, handle=each.handle
+            )
+    return True
+
+
+def _require_egress_hook(netlink: Netlink, ifindex: int) -> None:
+    if _has_classic_qdisc(netlink, ifindex) and not upgrade_to_clsact(netlink, ifindex):
+        name = socket.if_indextoname(ifindex)
+        raise SttError(
+            f"the `ingress` qdisc of {name} leaves no room for an egress filter: if Open vSwitch made it, "
+            f"turn policing and hw-offload off; otherwise run `tc qdisc del dev {name} ingress`"
+        )
+
+
+def has_tcx() -> bool:
+    return libbpf.tcx_programs(_LOOPBACK, libbpf.TCX_INGRESS) is not None
+
+
+def attach(
+    netlink: Netlink, ifindex: int, hook: Hook, name: str, program_fd: int, *, classic_qdisc: bool = False
+) -> None:
+    """Replaces our program at this hook, if there is one. With tcx, it adds no qdisc and no filter.
+
+    Without tcx it adds `clsact`, or with `classic_qdisc` the qdisc `ingress`, which Open vSwitch may replace.
+    """
+    ours = next(iter(_our_filters(netlink, ifindex, hook)), None)
+    if has_tcx():
+        # A filter that an earlier daemon left stays the only place, or a packet could meet both.
+        if not ours or _ours_in_tcx(ifindex, hook):
+            put_first_in_tcx(ifindex, program_fd, hook)
+        if not ours:
+            return
+    if ours:
         info, handle = ours.info, ours.handle
     else:
-        info = first_priority(present) << 16 | ALL_PROTOCOLS
-        handle = _ON_OUR_QDISC if made_qdisc else _ON_THEIR_QDISC
+        if hook is Hook.EGRESS:
+            _require_egress_hook(netlink, ifindex)
+        is_our_qdisc = add_qdisc(netlink, ifindex, egress=not classic_qdisc) or any(
+            each.is_ours and each.handle == _ON_OUR_QDISC
+            for side in Hook
+            for each in filters(netlink, ifindex, side)
+        )
+        info = first_priority(filters(netlink, ifindex, hook)) << 16 | ALL_PROTOCOLS
+        handle = _ON_OUR_QDISC if is_our_qdisc else _ON_THEIR_QDISC
     put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=info, handle=handle)
 
 
@@ -169,36 +237,54 @@ def attach_to_block(netlink: Netlink, block: int, name: str, program_fd: int) ->
     put_filter(netlink, name, program_fd, index=SHARED_BLOCK, parent=block, info=info, handle=_ON_OUR_QDISC)
 
 
-def put_first_in_tcx(ifindex: int, program_fd: int, hook: Hook = Hook.INGRESS) -> bool:
-    """A tcx program runs before all filters, and can skip them. Says whether the kernel has tcx."""
-    side = libbpf.TCX_INGRESS if hook is Hook.INGRESS else libbpf.TCX_EGRESS
-    present = libbpf.tcx_programs(ifindex, side)
-    if present is None:
-        return False
-    own = libbpf.program_info(program_fd).id
-    if present[:1] != [own]:
-        if own in present:
-            libbpf.tcx_detach(ifindex, side, program_fd)
-        libbpf.tcx_attach_first(ifindex, side, program_fd)
-        _detach_from_tcx(ifindex, side, [each for each in present if each != own])
-    return True
-
-
-def _detach_from_tcx(ifindex: int, side: int, program_ids: list[int]) -> None:
-    """Only those among them that are ours."""
-    for program_id in program_ids:
+def _ours_in_tcx(ifindex: int, hook: Hook) -> list[int]:
+    ours = []
+    for program_id in libbpf.tcx_programs(ifindex, hook.tcx_side) or ():
         with contextlib.suppress(FileNotFoundError), libbpf.opened_program(program_id) as fd:
             if libbpf.program_info(fd).name.startswith(_NAME_PREFIX):
-                libbpf.tcx_detach(ifindex, side, fd)
+                ours.append(program_id)
+    return ours
 
 
-def detach_from_tcx(ifindex: int) -> None:
+def our_programs(netlink: Netlink, ifindex: int, hook: Hook) -> list[int]:
+    """The IDs of those in tcx, or else of those in filters."""
+    return _ours_in_tcx(ifindex, hook) or [
+        each.program_id or 0 for each in filters(netlink, ifindex, hook) if each.is_ours
+    ]
+
+
+def is_lost_from_tcx(netlink: Netlink, ifindex: int, hooks: Iterable[Hook] = Hook) -> bool:
+    """For polling: the kernel announces the loss of a filter, but not that of a tcx program."""
     try:
-        for side in libbpf.TCX_INGRESS, libbpf.TCX_EGRESS:
-            _detach_from_tcx(ifindex, side, libbpf.tcx_programs(ifindex, side) or [])
+        return has_tcx() and not all(our_programs(netlink, ifindex, hook) for hook in hooks)
     except OSError as error:
         if error.errno != errno.ENODEV:
             raise
+        return False
+
+
+def put_first_in_tcx(ifindex: int, program_fd: int, hook: Hook = Hook.INGRESS) -> None:
+    """Another program may end the search, so ours goes ahead of all. It replaces any other of ours."""
+    side, own = hook.tcx_side, libbpf.program_info(program_fd).id
+    first = (libbpf.tcx_programs(ifindex, side) or [])[:1]
+    if first == [own]:
+        return
+    ours = _ours_in_tcx(ifindex, hook)
+    if own in ours:
+        ours.remove(own)
+        libbpf.tcx_detach(ifindex, side, program_fd)
+    if first and first == ours[:1]:
+        with libbpf.opened_program(ours.pop(0)) as old_fd:
+            libbpf.tcx_replace(ifindex, side, old_fd, program_fd)
+    else:
+        libbpf.tcx_attach_first(ifindex, side, program_fd)
+    _detach_from_tcx(ifindex, hook, ours)
+
+
+def _detach_from_tcx(ifindex: int, hook: Hook, program_ids: list[int]) -> None:
+    for program_id in program_ids:
+        with contextlib.suppress(FileNotFoundError), libbpf.opened_program(program_id) as fd:
+            libbpf.tcx_detach(ifindex, hook.tcx_side, fd)
 
 
 def remove_filter(netlink: Netlink, ifindex: int, hook: Hook, bpf_filter: Filter) -> None:
@@ -212,19 +298,40 @@ def remove_empty_qdisc(netlink: Netlink, ifindex: int) -> None:
             netlink.request(RTM_DELQDISC, message(_Message, index=ifindex, **_CLSACT))
 
 
-def detach(netlink: Netlink, ifindex: int) -> bool:
-    """Removes our programs, and our qdisc if that leaves it empty. Says whether there were filters."""
+def remove_filters(netlink: Netlink, ifindex: int, hooks: Iterable[Hook] = Hook) -> bool:
+    """Removes ours, and our qdisc if that leaves it empty. Says whether there were any."""
     removed = []
-    detach_from_tcx(ifindex)
+    for hook in hooks:
+        for each in _our_filters(netlink, ifindex, hook):
+            remove_filter(netlink, ifindex, hook, each)
+            removed.append(each.handle)
+    if _ON_OUR_QDISC in removed:
+        remove_empty_qdisc(netlink, ifindex)
+    return bool(removed)
+
+
+def detach(netlink: Netlink, ifindex: int, hooks: Collection[Hook] = tuple(Hook)) -> bool:
+    """Removes our programs from tcx and from filters. Says whether there were any."""
     try:
-        for hook in Hook:
-            for each in filters(netlink, ifindex, hook):
-                if each.is_ours:
-                    remove_filter(netlink, ifindex, hook, each)
-                    removed.append(each.handle)
-        if _ON_OUR_QDISC in removed:
-            remove_empty_qdisc(netlink, ifindex)
+        in_tcx = {hook: _ours_in_tcx(ifindex, hook) for hook in hooks}
+        for hook, program_ids in in_tcx.items():
+            _detach_from_tcx(ifindex, hook, program_ids)
+        return remove_filters(netlink, ifindex, hooks) or any(in_tcx.values())
     except OSError as error:
         if error.errno != errno.ENODEV:
             raise
-    return bool(removed)
+        return False
+
+
+def devices_with_programs(netlink: Netlink, ifindexes: Iterable[int]) -> set[int]:
+    """Those that may have programs of their own, which a shared block's are not."""
+    qdiscs = (raw.decode(_Message) for raw in netlink.dump(RTM_GETQDISC, message(_Message)))
+    found = {
+        q["index"] for q in qdiscs if q["parent"] == _CLSACT["parent"] and not q.get_attr("TCA_INGRESS_BLOCK")
+    }
+    for ifindex in ifindexes:
+        # The device may have gone.
+        with contextlib.suppress(OSError):
+            if any(libbpf.tcx_programs(ifindex, hook.tcx_side) for hook in Hook):
+                found.add(ifindex)
+    return found

@@ -45,10 +45,11 @@ def require_ethernet(frame: bytes) -> None:
 
 
 def take_tag(frame: bytes) -> tuple[bytes, int | None]:
-    """Remove an outermost 802.1Q tag. Its DEI bit has no place in the frame header and is lost."""
+    """Remove an outermost 802.1Q tag. A drop-eligible one stays, since the frame header has no DEI bit."""
     if len(frame) < ETHERNET_LENGTH + _TAG_LENGTH or get16(frame, _TYPE_AT) != _DOT1Q:
         return frame, None
-    return frame[:_TYPE_AT] + frame[_TYPE_AT + _TAG_LENGTH :], get16(frame, _TYPE_AT + 2) & ~_DEI
+    tag = get16(frame, _TYPE_AT + 2)
+    return (frame, None) if tag & _DEI else (frame[:_TYPE_AT] + frame[_TYPE_AT + _TAG_LENGTH :], tag)
 
 
 def put_tag(frame: bytes, vlan: int | None) -> bytes:

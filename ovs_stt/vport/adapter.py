@@ -26,6 +26,12 @@ _REST_FOR_EACH_SECOND: Final = 20
 _LONGEST_REST: Final = 2.0
 
 
+def _call_from_thread(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    # The loop may have closed by now.
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback)
+
+
 class _Passes:
     """Runs the planner when there is a request, or something else for it to look at."""
 
@@ -46,10 +52,9 @@ class _Passes:
         self._due.set()
 
     def on_engine_news(self) -> None:
-        """Called in the engine's thread, perhaps after the loop has closed."""
+        """Called in the engine's thread."""
         self._engine_changed = True
-        with contextlib.suppress(RuntimeError):
-            self._loop.call_soon_threadsafe(self._due.set)
+        _call_from_thread(self._loop, self._due.set)
 
     async def run(self, worker: ThreadPoolExecutor) -> None:
         while True:
@@ -99,10 +104,11 @@ class Adapter:
             # In the same thread, so that it follows a pass that is under way.
             stack.push_async_callback(loop.run_in_executor, worker, planner.close)
             passes = _Passes(planner, lambda answer: relay.on_answer(answer))
-            relay: Relay = Relay(self._rundir, planner.answer, passes.submit)
+            relay: Relay = Relay(self._rundir, planner.answer, passes.submit, self._engine.listening_sockets)
             await stack.enter_async_context(relay.serving())
             await stack.enter_async_context(keeping_bridges_safe(self._rundir))
             self._engine.subscribe(passes.on_engine_news)
+            self._engine.subscribe(lambda: _call_from_thread(loop, relay.on_listening_sockets_changed))
             task = asyncio.create_task(passes.run(worker))
             self._running = relay, passes, task
             try:

@@ -9,6 +9,7 @@ import pytest
 from ovs_stt.lab import STT_COMMAND
 from tests.support import PATIENCE, exchange_tcp
 from tests.support.commands import AS_NOBODY, device_names, refusal, start_tunnel
+from tests.support.link_pair import programs_on
 
 # Runs a command on a kernel without bpf(2), by a seccomp filter that answers ENOSYS.
 WITHOUT_BPF = """
@@ -36,8 +37,7 @@ def files(rundir):
 
 
 def traces(host):
-    filters = host.run("tc", "filter", "show", "dev", host.underlay, "ingress").stdout
-    return files(host.rundir), device_names(host), filters
+    return files(host.rundir), device_names(host), programs_on(host, host.underlay)
 
 
 def test_ports_forward_through_every_kind_of_stop_until_cleanup(make_lab):

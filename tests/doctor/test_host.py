@@ -5,10 +5,9 @@ from unittest import mock
 
 import pytest
 
-from ovs_stt.doctor import examine
 from ovs_stt.lab import STT_COMMAND
 from tests.doctor.helpers import apply_fix, doctor, only, problems
-from tests.support import Capture, can_ping, emulated_nics, exchange_tcp, ping, report
+from tests.support import Capture, can_ping, emulated_nics, exchange_tcp, ping
 from tests.support.commands import refusal, start_tunnel
 
 
@@ -113,20 +112,18 @@ def test_the_way_to_a_peer_is_not_among_the_underlays(make_lab):
     a, b = lab.hosts
     lab.connect(a, "eth1", b, "eth1")
     a.daemon.start("--underlay", "eth1")
-    assert "--underlay eth0" in doctor(a, b.address)["not_listening"]["fix"]
+    findings = doctor(a, b.address)
+    assert "--underlay eth0" in findings["not_listening"]["fix"]
+    assert "leaves by eth0" in findings["not_underlay"]["message"]
 
 
-def test_a_filter_is_reported_only_where_it_hides_stt(tunnel):
+def test_a_filter_cannot_hide_stt_from_tcx(tunnel):
     a, _ = tunnel
-    place = ["dev", "eth0", "ingress", "pref", "1"]
-    a.run(
-        "tc", "filter", "add", *place, *["protocol", "ip", "u32", "match", "u32", "0", "0", "classid", "1:1"]
-    )
+    a.run("tc", "qdisc", "add", "dev", "eth0", "clsact")
     try:
-        assert list(doctor(a)) == ([] if can_ping(a, "198.51.100.2", timeout=5) else ["foreign_filter"])
-        # As it would be told by a daemon on a kernel without tcx.
-        with mock.patch.object(examine, "fetch_report", lambda _: report(a) | {"tcx": False}):
-            apply_fix(a, only("foreign_filter", a))
-            assert doctor(a) == {}
+        pass_all = "protocol ip pref 1 u32 match u32 0 0 classid 1:1"
+        a.run("tc", "filter", "add", "dev", "eth0", "ingress", *pass_all.split())
+        ping(a, "198.51.100.2")
+        assert doctor(a) == {}
     finally:
-        a.run("tc", "filter", "del", *place, check=False)
+        a.run("tc", "qdisc", "del", "dev", "eth0", "clsact")

@@ -120,6 +120,19 @@ def test_the_peers_own_firewall_is_not_blamed(tunnel):
             host.run("iptables", "-D", *rule)
 
 
+def test_the_hosts_own_firewall_refuses_a_peer(tunnel):
+    a, b = tunnel
+    a.run("iptables", "-A", "INPUT", "-p", "tcp", "--dport", 7471, "-j", "DROP")
+    try:
+        wait_until(lambda: not can_ping(b, "198.51.100.1", timeout=0.3), "the refusal")
+        finding = only("firewall_refused", a)
+        assert (finding["level"], finding["peer"]) == ("error", b.address)
+        apply_fix(a, finding)
+        ping(b, "198.51.100.1")
+    finally:
+        a.run("iptables", "-F", "INPUT")
+
+
 def test_a_router_starts_to_drop_stt(make_lab):
     lab = make_lab()
     a, b = lab.hosts

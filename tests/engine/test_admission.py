@@ -12,11 +12,14 @@ from tests.support.link_pair import (
     FAR,
     KEY,
     NEAR,
+    VXLAN_FAR,
     connect,
+    frozen,
     give_addresses,
     link,
     start_daemons,
     totals,
+    vxlan_pair,
 )
 
 MARKED_FRAME = b"\xff" * 6 + b"\2\0\0\0\0\1\x88\xb6" + b"must not be delivered".ljust(50)
@@ -170,6 +173,30 @@ def test_an_inbound_policy_refuses_clear_text_and_other_policies_do_not_matter(l
     finally:
         b.ip("xfrm policy flush")
     ping(a, FAR[0])
+
+
+@pytest.mark.parametrize("direction", ["out", "in"])
+def test_a_default_policy_that_blocks_stops_stt_as_it_stops_vxlan(lab, direction):
+    a, _ = lab.hosts
+    connect(lab)
+    with vxlan_pair(lab):
+        ping(a, VXLAN_FAR)
+        try:
+            # The tenant's own packets need a policy too.
+            for network in "198.51.100.0/24", "203.0.113.0/24":
+                a.ip(f"xfrm policy add src {network} dst {network} dir {direction} action allow")
+            ping(a, FAR[0])
+            with frozen(a.daemon):
+                a.ip(f"xfrm policy setdefault {direction} block")
+                assert not can_ping(a, VXLAN_FAR, timeout=0.2)
+                assert not can_ping(a, FAR[0], timeout=0.2)
+            refused = totals(a)["ipsec_policy"]
+            assert not can_ping(a, FAR[0], timeout=0.3)
+            assert totals(a)["ipsec_policy"] > refused
+            a.ip(f"xfrm policy add src 0.0.0.0/0 dst 0.0.0.0/0 proto tcp dir {direction} action allow")
+            ping(a, FAR[0])
+        finally:
+            a.ip(f"xfrm policy setdefault {direction} accept", "xfrm policy flush")
 
 
 def test_a_taken_tcp_port_fails_the_new_device_alone(lab):

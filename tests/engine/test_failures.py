@@ -46,7 +46,6 @@ def test_a_change_of_routes_that_cannot_be_followed_is_a_fault_until_it_is(engin
     [
         "qdisc delete dev stt0_sys ingress",
         "qdisc delete dev stt_tso_sys clsact",
-        "qdisc delete dev eth0 clsact",
     ],
 )
 def test_a_filter_that_cannot_be_put_back_is_a_fault_until_it_is(engine, monkeypatch, damage):
@@ -127,15 +126,16 @@ def test_what_the_kernel_drops_at_a_ports_device_is_counted_once(make_lab):
     lab.each(lambda host: host.sysctl({"net.ipv6.conf.default.disable_ipv6": 1}))
     for host, peer in (a, b), (b, a):
         host.stt("link", "add", DEVICE, "remote", peer.address, "key", 1)
-    # The engine knows nothing of the hidden end's MTU.
+    # A daemon would put the MTU back.
+    a.daemon.stop()
     a.ip("link set stt0_sys mtu 68")
     for _ in range(3):
         with pytest.raises(OSError, match="No buffer space"):
             send_frame(a, probe_frame("long").ljust(500), DEVICE)
     for _ in range(2):
+        a.daemon.restart()
         shown = report(a)
         assert shown["drops"]["device_dropped"] == shown["ports"][0]["counters"]["tx_dropped"] == 3
-        a.daemon.restart()
 
 
 def test_a_link_device_follows_the_underlays_largest_tso_size(make_lab):

@@ -15,6 +15,7 @@ from tests.support.link_pair import (
     give_addresses,
     link,
     path_of,
+    remove_programs,
     start_daemons,
     totals,
 )
@@ -197,7 +198,7 @@ def test_other_programs_filters_keep_working_and_stay(make_lab, qdisc):
 def test_what_someone_removes_is_put_back(lab):
     a, b = lab.hosts
     connect(lab)
-    b.run("tc", "qdisc", "del", "dev", "eth0", "clsact")
+    remove_programs(b, "eth0")
     b.run("tc", "qdisc", "del", "dev", "stt0_sys", "ingress")
     b.ip("link delete stt_exit_sys", "link delete stt_tso_sys")
     exchange(a, b)

@@ -1,14 +1,17 @@
 """A new daemon takes over from the last, and `cleanup` removes what they left."""
 
-import json
 import re
+import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import pytest
 
 from ovs_stt.engine.tables import internal_devices, layout
+from ovs_stt.linux import tc
+from ovs_stt.linux.netlink import Netlink
 from tests.support import Capture, exchange_tcp, ping, report, stack_counters, wait_until
-from tests.support.link_pair import DEVICE, FAR, KEY, connect, link, start_daemons, tables_of
+from tests.support.link_pair import DEVICE, FAR, KEY, connect, link, programs_on, start_daemons, tables_of
 from tests.support.network import probe_frame, send_frame, stt_frames
 
 
@@ -20,9 +23,15 @@ def lab(make_lab):
 
 
 def program_ids(host):
-    places = ["dev", host.underlay, "ingress"], ["block", internal_devices.SENDING_BLOCK]
-    shown = [json.loads(host.run("tc", "-json", "filter", "show", *place).stdout) for place in places]
-    return {each["options"]["prog"]["id"] for filters in shown for each in filters if "options" in each}
+    with host.entered(), closing(Netlink()) as netlink:
+        (in_block,) = filter(
+            None,
+            (
+                each.program_id
+                for each in tc.filters(netlink, tc.SHARED_BLOCK, internal_devices.SENDING_BLOCK)
+            ),
+        )
+        return {in_block, *tc.our_programs(netlink, socket.if_nametoindex(host.underlay), tc.Hook.INGRESS)}
 
 
 def missing(sender, receiver):
@@ -126,6 +135,7 @@ def test_cleanup_removes_every_trace(lab):
     a.stt("cleanup")
     assert [device["ifname"] for device in a.ip_json("link show")] == ["lo", "eth0"]
     assert "clsact" not in a.run("tc", "qdisc", "show").stdout
+    assert programs_on(a, "eth0") == programs_on(a, "lo") == []
 
 
 def test_the_tables_of_format_1_keep_their_shape(lab):

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+import time
 from contextlib import closing
 from ipaddress import ip_address
 from pathlib import Path
@@ -10,12 +11,14 @@ import pytest
 
 from ovs_stt.engine import Engine
 from ovs_stt.protocol import TunnelInfo, checksum, encode
+from tests.engine.test_admission import send_segment
 from tests.support import Capture, can_ping, exchange_tcp, mac_of, ping, report, wait_until
 from tests.support.link_pair import (
     DEVICE,
     FAR,
     KEY,
     NEAR,
+    VXLAN_FAR,
     all_in_the_kernel,
     connect,
     exchange,
@@ -23,6 +26,7 @@ from tests.support.link_pair import (
     link,
     path_of,
     start_daemons,
+    vxlan_pair,
 )
 from tests.support.network import probe_frame, send_frame, stt_frames
 
@@ -248,3 +252,90 @@ def test_only_a_report_that_fits_a_segment_and_comes_the_peers_way_lowers_the_mt
         with sender.socket(socket.AF_INET, socket.SOCK_RAW, socket.IPPROTO_ICMP) as raw:
             raw.sendto(message, (a.address, 0))
     assert wait_until(lambda: (mtu := path_of(a)["mtu"]) < 1500 and mtu, "the true report") == 1400
+
+
+@pytest.mark.parametrize("daemon", ["running", "killed"])
+def test_stt_leaves_by_no_device_but_the_named_ones(lab, daemon):
+    a, b = lab.hosts
+    a.ip(f"route add default via {b.address}")
+    a.daemon.stop()
+    a.daemon.start("--underlay", "eth1")
+    # The source is on lo, and so outlasts the device.
+    route(a, 4, "eth1")
+    route(b, 4, "eth1")
+    connect(lab, ENDS[4][::-1])
+    if daemon == "killed":
+        a.daemon.kill()
+    with Capture(a, "eth0", "tcp", "out") as wire:
+        a.ip("link set eth1 down")
+        assert not can_ping(a, FAR[0], timeout=0.3)
+        a.ip("link set eth1 up")
+        route(a, 4, "eth1")
+        ping(a, FAR[0])
+        a.ip("link delete eth1")
+        assert not can_ping(a, FAR[0], timeout=0.3)
+        if daemon == "killed":
+            a.daemon.start("--underlay", "eth1")
+        assert (path_of(a)["problem_code"], path_of(a)["device"]) == ("not_underlay", "eth0")
+        assert report(a)["drops"]["not_underlay"] > 0
+    assert wire.frames() == []
+
+
+def test_a_side_link_is_not_heard_for_long_after_its_route_has_gone(lab):
+    a, b = lab.hosts
+    connect_with_a_spare_link(lab, 4)
+    b.daemon.restart()
+
+    def is_heard(device):
+        with Capture(b, DEVICE, "ether proto 0x88b6") as delivered:
+            send_segment(a, device, mac_of(b, device), *ENDS[4])
+            ping(a, FAR[0])
+        return bool(delivered.frames())
+
+    assert is_heard("eth1")
+    route(b, 4, "eth1", settings="metric 20", verb="delete")
+    deleted = time.monotonic()
+    wait_until(lambda: not is_heard("eth1"), "the refusal")
+    assert time.monotonic() - deleted > 2
+    assert is_heard("eth0")
+    assert report(b)["drops"]["wrong_device"] > 0
+
+
+@pytest.mark.parametrize("firewall", ["none", "open"])
+def test_a_failover_to_an_uplink_with_no_address_needs_no_daemon(lab, firewall):
+    a, b = lab.hosts
+    for host in lab.hosts:
+        host.ip("address flush dev eth1")
+        route(host, 4, "eth0")
+        if firewall == "open":
+            host.run("iptables", "-A", "INPUT", "-p", "tcp", "--dport", 7471, "-j", "ACCEPT")
+    for host in lab.hosts:
+        own, other = ENDS[4][:: 1 if host.number == 1 else -1]
+        host.ip(f"link add vx0 type vxlan id 1 local {own} remote {other} dstport 4789")
+        host.add_addresses("vx0", f"10.0.0.{host.number}/24")
+    connect(lab, ENDS[4][::-1])
+    assert report(a)["underlays"] == ["eth0"]
+    lab.each(lambda host: host.daemon.stop())
+    for host in lab.hosts:
+        own, other = ENDS[4][:: 1 if host.number == 1 else -1]
+        host.ip("link set eth0 down", f"route add {other} dev eth1 src {own}")
+    ping(a, "10.0.0.2")
+    ping(a, FAR[0])
+    exchange_tcp(a, b, FAR[0], 100_000)
+
+
+def test_only_our_own_devices_and_tunnels_that_lead_to_no_peer_are_no_underlays(make_lab):
+    lab = make_lab()
+    a, b = lab.hosts
+    a.ip("link set eth0 down", "link set eth0 name up_sys", "link set up_sys up")
+    with vxlan_pair(lab):
+        connect(start_daemons(lab))
+        link(a, "add", "flow0", "external")
+        assert report(a)["underlays"] == ["up_sys"]
+        with Capture(a, "flow0", "ether proto 0x88b6") as delivered:
+            send_segment(b, "vx0", mac_of(a, "vx0"), VXLAN_FAR, "203.0.113.1", key=7)
+            ping(b, "203.0.113.1")
+            send_segment(b, "eth0", mac_of(a, "up_sys"), b.address, a.address, key=7)
+            wait_until(delivered.frames, "the segment from the underlay")
+        assert len(delivered.frames()) == 1
+        assert [peer["remote"] for peer in report(a)["peers"]] == [b.address]

@@ -81,7 +81,7 @@ def test_outer_ecn_follows_the_inner_but_is_never_ce(version, inner, outer, tags
     [
         (tag(0xA064), 0xB064, b""),
         (tag(0), 0x1000, b""),
-        (tag(0x1005), 0x1005, b""),
+        (tag(0x1005), 0, tag(0x1005)),
         (tag(1) + tag(2), 0x1001, tag(2)),
         (tag(1, 0x88A8) + tag(2), 0, tag(1, 0x88A8) + tag(2)),
     ],

@@ -51,3 +51,6 @@ class StubEngine:
 
     def subscribe(self, callback):
         pass
+
+    def listening_sockets(self):
+        return []

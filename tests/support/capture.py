@@ -42,6 +42,12 @@ def read_fields(path, *fields, where="", options=()):
     return [tuple(line.split("\t")) for line in output.splitlines()]
 
 
+def is_firewall_syn(frame):
+    """The engine shows these to its own host's firewall. They are never on the wire."""
+    tcp = frame[-20:]
+    return len(frame) in (40, 54, 60, 74) and tcp[:2] == b"\xbf\xff" and tcp[12:14] == b"\x50\x02"
+
+
 class Capture:
     """Records a device's packets while the `with` block lasts.
 
@@ -115,5 +121,7 @@ class Capture:
                 if error.errno == errno.ENETDOWN:  # Reported once; the packets before it still wait.
                     continue
                 raise
+            if is_firewall_syn(frame):
+                continue
             if self._direction in ("inout", "out" if packet_type == socket.PACKET_OUTGOING else "in"):
                 yield frame, {(level, kind): data for level, kind, data in ancillary}

@@ -8,6 +8,7 @@ import pytest
 
 from ovs_stt.errors import SttError
 from tests.support import PATIENCE, Capture, exchange_tcp, mac_of, ping, wait_until
+from tests.support.link_pair import remove_programs
 from tests.support.network import (
     Network,
     await_switch,
@@ -76,7 +77,7 @@ def test_a_bare_backing_port_stays_closed_while_the_daemon_is_down(network):
     a.daemon.kill()
     try:
         # Without the engine's programs, the device is as the switch makes it.
-        a.run("tc", "qdisc", "delete", "dev", device, "clsact")
+        remove_programs(a, device)
         set_flows(a, *join("red"))
 
         def knock(label):

@@ -30,7 +30,8 @@ def upgrade(host):
     assert (ofports(host), after["faults"]) == (rows, [])
     assert set(blocked_ports(host)) >= set(blocked)
     for old, new in zip(before["ports"], after["ports"], strict=True):
-        assert new | {"counters": None} == old | {"counters": None}
+        assert new | {"counters": None, "path": None} == old | {"counters": None, "path": None}
+        assert (new["path"] or {}).items() >= (old["path"] or {}).items()
         assert all(new["counters"][name] >= count for name, count in old["counters"].items())
         assert old["counters"]["rx_packets"] > 0
     for group in ("counters", "drops"):

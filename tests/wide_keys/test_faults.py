@@ -1,15 +1,15 @@
 """With any part of the path missing, a frame is dropped. The part comes back."""
 
 import functools
-import signal
 import socket
 import struct
-from contextlib import contextmanager
 
 import pytest
 
 from ovs_stt.doctor.wide_keys import check_wide_keys
+from ovs_stt.linux.tc import Hook
 from tests.support import ping, report, stack_counters, wait_until
+from tests.support.link_pair import frozen, remove_programs
 from tests.support.network import await_switch, devices, probe_frame, send_frame, set_flows
 from tests.support.steady_ping import SteadyPing
 from tests.support.wide_key_pair import (
@@ -26,19 +26,10 @@ pytestmark = pytest.mark.guest
 DAMAGE = {
     "flows-deleted": f"ovs-ofctl del-flows {HELPER_BRIDGE}",
     "flows-changed": f"ovs-ofctl mod-flows {HELPER_BRIDGE} actions=in_port",
-    "helper-ingress": "tc filter delete dev {helper} ingress",
-    "helper-egress": "tc filter delete dev {helper} egress",
+    "helper-ingress": Hook.INGRESS,
+    "helper-egress": Hook.EGRESS,
     "lo": "tc qdisc delete dev lo clsact",
 }
-
-
-@contextmanager
-def frozen(daemon):
-    daemon.process.send_signal(signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        daemon.process.send_signal(signal.SIGCONT)
 
 
 def broadcast_datagram(port):
@@ -56,14 +47,17 @@ def test_a_missing_part_drops_frames_and_comes_back(pair, damage):
     set_flows(
         b, f"priority=2,tun_id={BLUE_KEY:#x},actions=output:blue", "priority=1,in_port=stt0,actions=red"
     )
-    command = DAMAGE[damage].format(helper=helper_device(b)).split()
+    helper = helper_device(b)
     with Listener(b.red) as red, Listener(b.blue) as blue, b.socket(type=socket.SOCK_DGRAM) as host_socket:
         host_socket.bind(("", 0))
         host_socket.setblocking(False)
         frame = broadcast_datagram(host_socket.getsockname()[1])
         blue.await_frame(functools.partial(pair.inject, BLUE_KEY), "before")
         with frozen(b.daemon):
-            b.run(*command)
+            if isinstance(DAMAGE[damage], Hook):
+                remove_programs(b, helper, DAMAGE[damage])
+            else:
+                b.run(*DAMAGE[damage].split())
             b.switch.appctl("revalidator/purge")
             pair.inject(BLUE_KEY, frame)
             red.await_frame(functools.partial(pair.inject, 7), "narrow keys go on")

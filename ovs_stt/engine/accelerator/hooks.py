@@ -142,7 +142,10 @@ class Hooks:
 
     def _attach_as_filter(self, place: Place, others: list[tc.Filter]) -> Reason | None:
         if place.hook is tc.Hook.EGRESS and self.qdiscs.hook_kinds.get(place.ifindex) == "ingress":
-            return Reason.INGRESS_QDISC
+            # The ports' engine puts one on the switch's internal ports.
+            if not tc.upgrade_to_clsact(self._netlink, place.ifindex):
+                return Reason.INGRESS_QDISC
+            self.qdiscs.hook_kinds[place.ifindex] = "clsact"
         priorities = [each.priority for each in others]
         priority = tc.first_priority(others) if place.is_first else _LAST_PRIORITY
         if priority > min(priorities, default=priority) if place.is_first else priority in priorities:

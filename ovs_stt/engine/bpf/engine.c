@@ -1,5 +1,6 @@
 /* SPDX-License-Identifier: GPL-2.0-only OR BSD-2-Clause */
 /* The engine's tc programs, one for each place where a packet enters it. */
+#include "backing/checksum_request.h"
 #include "backing/geneve.h"
 #include "backing/metadata.h"
 #include "receive/underlay.h"
@@ -18,6 +19,19 @@ SEC("tc") int stt_underlay_ip(struct __sk_buff *skb)
 	return tcx_verdict(from_underlay(skb, 0));
 }
 
+/* The filter of the listening sockets, which take no packet. */
+SEC("socket") int stt_listener(struct __sk_buff *skb)
+{
+	note_accepted_syn(skb);
+	return 0;
+}
+
+/* Egress of a NIC that segments what it is given unchecked. */
+SEC("tc") int stt_nic_out(struct __sk_buff *skb)
+{
+	return force_gso_step(skb);
+}
+
 /* Attached nowhere: the daemon runs it. */
 SEC("tc") int stt_ipsec_stamp(struct __sk_buff *skb)
 {
@@ -26,6 +40,9 @@ SEC("tc") int stt_ipsec_stamp(struct __sk_buff *skb)
 
 INLINE int resume(struct __sk_buff *skb, struct scratch *scratch)
 {
+	/* The host's own chatter, after another program has given the device an address. */
+	if (!skb->mark)
+		return TC_ACT_SHOT;
 	switch (restore_from_mark(skb, &scratch->tunnel)) {
 	case SEND:
 		return send(skb, scratch);
@@ -66,7 +83,7 @@ SEC("tc") int stt_backing_out(struct __sk_buff *skb)
 
 SEC("tc") int stt_backing_in(struct __sk_buff *skb)
 {
-	return into_metadata_backing(skb);
+	return tcx_verdict(into_metadata_backing(skb));
 }
 
 /* Ingress and egress of the helper bridge's tunnel device. */
@@ -91,21 +108,25 @@ SEC("tc") int stt_geneve(struct __sk_buff *skb)
 {
 	struct scratch *scratch = begin_scratch(skb);
 
-	return scratch ? from_geneve_backing(skb, scratch) : TC_ACT_SHOT;
+	return scratch ? tcx_verdict(from_geneve_backing(skb, scratch)) : TC_ACT_SHOT;
 }
 
 /* Egress of the exit device. */
 SEC("tc") int stt_exit(struct __sk_buff *skb)
 {
-	return forward_clone(skb);
+	/* Only the host's own packets have come in on no device. */
+	if (!skb->ingress_ifindex)
+		return TC_ACT_SHOT;
+	return skb->cb[4] == BECOME_SYN ? become_syn(skb) : forward_clone(skb);
 }
 
-/* Ingress of the exit device: what the daemon sends, behind a header. */
-SEC("tc") int stt_daemon(struct __sk_buff *skb)
+INLINE int from_exit_device(struct __sk_buff *skb)
 {
 	struct scratch *scratch = begin_scratch(skb);
 	struct upcall_header *header;
 
+	if (scratch && skb->tc_index == BEHIND_SYN)
+		return receive_after_wait(skb, scratch);
 	if (scratch && skb->protocol == FINISHED_ETHERTYPE)
 		return deliver_finished(skb, scratch);
 	if (!scratch || skb->protocol != UPCALL_ETHERTYPE || load(skb, 0, scratch, STREAM_HEAD, sizeof(*header)))
@@ -118,12 +139,21 @@ SEC("tc") int stt_daemon(struct __sk_buff *skb)
 	scratch->tag = header->tag;
 	switch (header->kind) {
 	case NEW_PATH:
+		skb->priority = header->priority;
 		return send(skb, scratch);
 	case NEW_SENDER:
 		if (load_outer(skb, scratch, header->start))
 			return TC_ACT_SHOT;
 		return receive(skb, scratch, header->ifindex);
+	case ASK_FIREWALL:
+		return ask_in_advance(skb, scratch, header->ifindex);
 	default:
 		return TC_ACT_SHOT;
 	}
+}
+
+/* Ingress of the exit device: what the daemon sends, behind a header, and segments that have waited. */
+SEC("tc") int stt_daemon(struct __sk_buff *skb)
+{
+	return tcx_verdict(from_exit_device(skb));
 }

@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import errno
 import re
 import socket
 from collections.abc import Iterable
 from typing import Final
 
-from ovs_stt.engine.spec import Attachment, Device, GeneveBacking, MetadataBacking
+from ovs_stt.engine.spec import SWITCH_TUNNEL_MTU, Attachment, Device, GeneveBacking, MetadataBacking
 from ovs_stt.engine.tables import internal_devices
 from ovs_stt.engine.tables.bpf_object import BpfObject
-from ovs_stt.engine.tables.port_tables import Endpoint
+from ovs_stt.engine.tables.port_tables import Endpoint, Port
 from ovs_stt.errors import SttError
 from ovs_stt.linux import links, tc
 from ovs_stt.linux.links import Link
 from ovs_stt.linux.offloads import Offloads, set_offloads
-from ovs_stt.linux.sockets import is_device_name
+from ovs_stt.linux.sockets import is_device_name, is_udp_port_free
 from ovs_stt.linux.view import HostView
 
 _HIDDEN_NAME: Final = re.compile(r"stt\d+_sys")
 # A metadata device must have a UDP port, though nothing passes it. These lie above the ephemeral range.
-_LAST_STAND_IN_PORT: Final = 65535
+_STAND_IN_PORTS: Final = range(65535, 61000, -1)
+
+# As the userspace datapath's veth pair is made.
+_GENEVE_BACKING_MTU: Final = 16384
 
 
 def hidden_name(slot: int) -> str:
@@ -71,7 +75,7 @@ class Attachments:
                 self.remove([hidden_name(slot)])
                 raise
         elif is_made_by_engine(attachment):
-            self._add_metadata_device(attachment.name, slot, mtu)
+            self._add_metadata_device(attachment.name, mtu)
 
     def connect(self, attachment: Attachment, slot: int) -> None:
         """Puts the programs on the device. Repeating it does no harm."""
@@ -89,10 +93,41 @@ class Attachments:
             self._attach(link, tc.Hook.INGRESS, "stt_backing_in")
             self._attach(link, tc.Hook.EGRESS, "stt_backing_out")
 
+    def has_lost_programs(self, port: Port) -> bool:
+        attachment, ifindex = port.spec.attachment, port.endpoint.ifindex
+        if isinstance(attachment, Device) or not ifindex:
+            return False
+        hooks = [tc.Hook.INGRESS] if isinstance(attachment, GeneveBacking) else tc.Hook
+        return tc.is_lost_from_tcx(self._netlink, ifindex, hooks)
+
     def bring_up(self, attachment: Attachment, endpoint: Endpoint) -> None:
         links.set_up(self._netlink, endpoint.ifindex)
         if isinstance(attachment, Device) and not endpoint.in_other_namespace:
             links.set_up(self._netlink, endpoint.visible_ifindex, arp=not attachment.switch_only)
+
+    def restore_name(self, port: Port) -> None:
+        """The name of a hidden end is all that ties it to its port."""
+        link, name = self._host.links.get(port.endpoint.ifindex), hidden_name(port.slot)
+        if link and isinstance(port.spec.attachment, Device) and link.name != name:
+            links.rename(self._netlink, link.ifindex, name)
+            self._host.update()
+
+    def restore_settings(self, attachment: Attachment, endpoint: Endpoint) -> None:
+        """Undoes what another program, such as a network manager, has done to the port's hidden devices."""
+        link = self._host.links.get(endpoint.ifindex)
+        if link is None:
+            return
+        if isinstance(attachment, Device):
+            links.restore(self._netlink, link, links.MAX_MTU)
+            if link.master:
+                links.release_from_master(self._netlink, link.ifindex)
+        elif isinstance(attachment, GeneveBacking):
+            switch_end = self._host.links.get(link.peer or 0) if link.peer_namespace is None else None
+            for end in filter(None, (link, switch_end)):
+                links.restore(self._netlink, end, _GENEVE_BACKING_MTU)
+        # Until the switch has taken its new device, it is still setting that up.
+        elif attachment.loop_wide_keys and link.master:
+            links.restore(self._netlink, link, SWITCH_TUNNEL_MTU)
 
     def observe(self, attachment: Attachment, slot: int) -> Endpoint:
         link = self._host.named(tx_device_name(attachment, slot))
@@ -136,10 +171,19 @@ class Attachments:
     def _attach(self, link: Link, hook: tc.Hook, program: str) -> None:
         tc.attach(self._netlink, link.ifindex, hook, program, self._programs[program])
 
-    def _add_metadata_device(self, name: str, slot: int, mtu: int) -> None:
-        try:
-            links.add_metadata_device(self._netlink, name, _LAST_STAND_IN_PORT - slot, mtu)
-        except OSError as error:
-            raise SttError(
-                f"cannot make the metadata device {name} ({error.strerror}): the kernel needs CONFIG_VXLAN"
-            ) from None
+    def _add_metadata_device(self, name: str, mtu: int) -> None:
+        for udp_port in filter(is_udp_port_free, _STAND_IN_PORTS):
+            try:
+                links.add_metadata_device(self._netlink, name, udp_port, mtu)
+                return
+            except OSError as error:
+                # A device that is down holds no socket, but the kernel keeps its port for it.
+                if error.errno != errno.EEXIST or links.index_of(name):
+                    raise SttError(
+                        f"cannot make the metadata device {name} ({error.strerror}): "
+                        "the kernel needs CONFIG_VXLAN"
+                    ) from None
+        raise SttError(
+            f"cannot make the metadata device {name}: it needs a UDP port above {_STAND_IN_PORTS.stop}, "
+            "and `ss -uanp` shows who holds them all"
+        )

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Final
 
-from ovs_stt.engine.ports.attachments import tx_device_name
-from ovs_stt.engine.tables import layout
+from ovs_stt.engine.ports.attachments import is_hidden_end, tx_device_name
+from ovs_stt.engine.tables import internal_devices, layout
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import DeviceFlag
 from ovs_stt.engine.tables.port_tables import Port
 from ovs_stt.linux.view import HostView
 
-# Ends the name of every device that ovs-stt makes for its own use.
-_INTERNAL_SUFFIX: Final = "_sys"
+# The engine's, and those of the helper bridges on both of the switch's datapaths.
+_OWN_DEVICES: Final = {*internal_devices.DEVICES, "stt_key_sys", "sttbr_sys", "sttsw_sys", "sttgw_sys"}
 
 
 class DeviceIndex:
@@ -30,7 +30,7 @@ class DeviceIndex:
 
     def is_tunnel(self, ifindex: int) -> bool:
         link = self._host.links.get(ifindex)
-        return ifindex in self._users or (link is not None and link.name.endswith(_INTERNAL_SUFFIX))
+        return ifindex in self._users or bool(link and (link.name in _OWN_DEVICES or is_hidden_end(link)))
 
     def replace(self, old: Port | None, new: Port | None) -> None:
         if old:

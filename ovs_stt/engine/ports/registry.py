@@ -12,7 +12,16 @@ from typing import Final
 from ovs_stt.engine.ports import attachments
 from ovs_stt.engine.ports.attachments import Attachments, is_for_switch, is_made_by_engine, tx_device_name
 from ovs_stt.engine.ports.device_index import DeviceIndex
-from ovs_stt.engine.spec import FLOW, MAX_PORTS, Attachment, Device, GeneveBacking, PortSpec, is_shared
+from ovs_stt.engine.spec import (
+    FLOW,
+    MAX_PORTS,
+    Attachment,
+    Device,
+    GeneveBacking,
+    MetadataBacking,
+    PortSpec,
+    is_shared,
+)
 from ovs_stt.engine.status import Stray
 from ovs_stt.engine.tables import layout, records
 from ovs_stt.engine.tables.bpf_object import BpfObject, explained
@@ -41,6 +50,10 @@ def _same_device(old: PortSpec, new: PortSpec) -> bool:
     return type(old.attachment) is type(new.attachment) and old.attachment.name == new.attachment.name
 
 
+def _is_on_metadata_backing(port: Port | None) -> bool:
+    return port is not None and isinstance(port.spec.attachment, MetadataBacking)
+
+
 class Ports:
     def __init__(self, host: HostView, datapath: BpfObject, peers: Peers, devices: DeviceIndex) -> None:
         self._host = host
@@ -53,9 +66,14 @@ class Ports:
         self.by_name: dict[str, Port] = {}
         # By port: why its device could not be set up.
         self.faults: dict[str, str] = {}
+        self._on_metadata_backing = 0
         self._to_poll: deque[str] = deque()
         self._gso_max_size = links.USUAL_GSO_MAX_SIZE
         self._free_slots = list(reversed(range(MAX_PORTS)))
+
+    @property
+    def has_metadata_backing(self) -> bool:
+        return self._on_metadata_backing > 0
 
     def adopt(self) -> None:
         """Takes over the recorded ports, and removes the devices that no record accounts for."""
@@ -66,6 +84,7 @@ class Ports:
                 spec, slot, self._attachments.observe(spec.attachment, slot)
             )
             self._devices.replace(None, port)
+            self._on_metadata_backing += _is_on_metadata_backing(port)
             self._peers.add_port(spec, adopted=True)
         self._tables.adopt(list(self.by_name.values()))
         hidden_ends = filter(attachments.is_hidden_end, self._host.links.values())
@@ -86,7 +105,7 @@ class Ports:
         self.follow(Changes(devices=names, detached={port.endpoint.ifindex for port in ports} - {0}))
 
     def put(self, spec: PortSpec) -> None:
-        """A port that fails stays as it was."""
+        """Adds the port, or changes the one of that name. After a failure the old port is unchanged."""
         old = self.by_name.get(spec.name)
         if old and old.spec == spec:
             return
@@ -110,7 +129,7 @@ class Ports:
                 links.set_mtu(self._host.netlink, old.endpoint.visible_ifindex, _first_mtu(path, spec))
             if old:
                 if not keeps_device:
-                    # No moment may have two records of one name.
+                    # Removed first, or a crash here would leave two records of one name.
                     self._records.discard(layout.INDEX.pack(old.slot))
                 undo.callback(records.save, self._records, old.slot, old.spec)
             records.save(self._records, slot, spec)
@@ -132,7 +151,10 @@ class Ports:
                 self._discard_devices([] if keeps_device else [old])
 
     def displace(self, spec: PortSpec, wanted: Mapping[str, PortSpec]) -> str | None:
-        """Takes the match that `spec` needs from a port that is wanted elsewhere, and returns its name."""
+        """Frees the key and addresses that `spec` needs, if their port is about to get others.
+
+        Returns that port's name. The caller must `put` it next, since it receives nothing meanwhile.
+        """
         holder = self.by_name.get(self._tables.clash(spec) or "")
         future = wanted.get(holder.spec.name) if holder and holder.spec.owner == spec.owner else None
         if not holder or not future or (match_of(future), future.ptap) == (match_of(spec), spec.ptap):
@@ -158,23 +180,32 @@ class Ports:
         return self._follow(self._devices.users(changes.devices | changes.detached), changes.detached)
 
     def check(self) -> bool:
-        """Retries the broken ports, and polls a few devices in other namespaces, which announce nothing."""
+        """Retries the broken ports, and polls a few others for changes that the kernel does not announce."""
         if not self._to_poll:
+            # One port stands for all that share its device.
             self._to_poll.extend(
-                name for name, port in self.by_name.items() if port.endpoint.in_other_namespace
+                {
+                    port.endpoint.ifindex: name
+                    for name, port in self.by_name.items()
+                    if port.endpoint.in_other_namespace or not isinstance(port.spec.attachment, Device)
+                }.values()
             )
-        polled = {self._to_poll.popleft() for _ in range(min(_POLLS_AT_ONCE, len(self._to_poll)))}
-        return self._follow(self.by_name.keys() & {*polled, *self.faults}, ())
+        polled = self.by_name.keys() & {
+            self._to_poll.popleft() for _ in range(min(_POLLS_AT_ONCE, len(self._to_poll)))
+        }
+        ports = [self.by_name[name] for name in polled]
+        detached = {port.endpoint.ifindex for port in ports if self._attachments.has_lost_programs(port)}
+        return self._follow(polled | (self.by_name.keys() & self.faults.keys()), detached)
 
     def set_gso_max_size(self, size: int) -> None:
-        """So that the underlay's NIC can take whole what the host sends on a `link` device."""
+        """Limits the GSO frames of `link` devices, so that the NIC takes them uncut once wrapped."""
         before, self._gso_max_size = self._gso_max_size, size
         if size != before:
             for port in self.by_name.values():
                 self._limit_gso(port, before)
 
     def _limit_gso(self, port: Port, before: int) -> None:
-        """Not on a switch's port: a sender behind the switch does not see that, and would lose TSO."""
+        """Applies the GSO limit to a `link` device. On a switch's port it would make tenants lose TSO."""
         attachment, endpoint = port.spec.attachment, port.endpoint
         if not is_made_by_engine(attachment) or is_for_switch(attachment):
             return
@@ -192,10 +223,11 @@ class Ports:
         return any(self.by_name.get(port.spec.name) is not port for port in before)
 
     def _follow_device(self, port: Port, detached: Collection[int], connected: set[int]) -> bool:
-        """Says whether the port lives on. `connected` spares a device with many ports the repeats."""
+        """Returns False if the port must go. `connected` ensures that a shared device is attached once."""
         name, attachment, before = port.spec.name, port.spec.attachment, port.endpoint
         fault = self.faults.pop(name, None)
         try:
+            self._attachments.restore_name(port)
             endpoint = self._attachments.observe(attachment, port.slot)
             remade = not endpoint.ifindex and is_made_by_engine(attachment)
             if remade:
@@ -214,6 +246,7 @@ class Ports:
                 connected.add(endpoint.ifindex)
             if remade or self._was_left_down(port, endpoint):
                 self._attachments.bring_up(attachment, endpoint)
+            self._attachments.restore_settings(attachment, endpoint)
         except (OSError, SttError) as error:
             self.faults[name] = f"cannot set up the device of {name}: {error}"
             if self.faults[name] != fault:
@@ -221,7 +254,7 @@ class Ports:
         return True
 
     def _was_left_down(self, port: Port, endpoint: Endpoint) -> bool:
-        """By a daemon that died while making it: nobody else has a reason to touch a hidden end."""
+        """True if the hidden end of its veth is down, as after a crash during setup."""
         hidden = self._host.links.get(endpoint.ifindex)
         return isinstance(port.spec.attachment, Device) and hidden is not None and not hidden.is_up
 
@@ -253,12 +286,13 @@ class Ports:
             )
 
     def _is_in_use(self, attachment: Attachment) -> bool:
-        """If so, the device has its programs, or gets them when the other ports follow it."""
+        """True if other ports already share this device, so that it needs no setup."""
         return is_shared(attachment) and bool(self._devices.users([attachment.name]))
 
     def _replace(self, old: Port | None, new: Port | None) -> None:
         self._tables.replace(old, new)
         self._devices.replace(old, new)
+        self._on_metadata_backing += _is_on_metadata_backing(new) - _is_on_metadata_backing(old)
         if new:
             self.by_name[new.spec.name] = new
         elif old:

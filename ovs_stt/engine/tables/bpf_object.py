@@ -24,8 +24,9 @@ _NOT_HANDED_OVER: Final = {
     "stt_options",
     "stt_addresses",
     "stt_devices",
+    "stt_underlays",
 }
-_CACHED_BY_PROGRAMS: Final = ("stt_entrances", "stt_matches", "stt_paths", "stt_senders")
+_CACHED_BY_PROGRAMS: Final = ("stt_entrances", "stt_matches", "stt_paths", "stt_senders", "stt_underlays")
 
 
 @contextlib.contextmanager

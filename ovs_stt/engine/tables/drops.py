@@ -32,6 +32,8 @@ DROP_REASONS: Final = {
     "wide_key_undelivered": "a wide key arrived while its way into the switch was not ready",
     "not_accelerated": "an accelerated frame came from an unlisted peer, or for a missing tunnel",
     "wide_key_cut": "a flow sets a wide tun_id, which the userspace datapath cuts down to this key",
+    "firewall_refused": "the host's INPUT rules do not accept the sender",
+    "not_underlay": "the route to the peer leaves by a device that --underlay does not name",
 }
 
 # 0 means "not dropped".

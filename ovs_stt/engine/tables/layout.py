@@ -32,11 +32,14 @@ SENDER: Final = struct.Struct("=8xI4x")
 REPORTED_MTU: Final = struct.Struct("=QQ")
 # Packets, bytes and the time of the last one: received, then sent.
 PEER_COUNTERS: Final = struct.Struct("=6Q")
+# Packets, and the time of the last one.
+REFUSAL: Final = struct.Struct("=QQ")
 COUNT: Final = struct.Struct("=Q")
 PORT_COUNTERS: Final = struct.Struct("=6Q")
 COUNTER_SLOTS: Final = 16
 TOTALS: Final = struct.Struct(f"={COUNTER_SLOTS + 64}Q")
-# Ethernet addresses and type, start of the packet, kind, ifindex, VLAN tag. A path key and a tunnel follow.
+# Ethernet addresses and type, start of the packet, kind, ifindex, VLAN tag and priority.
+# A path key and a tunnel follow.
 UPCALL_HEADER: Final = struct.Struct("=12xHHII8x")
 UPCALL_ETHERTYPE: Final = 0x88B5
 
@@ -44,6 +47,7 @@ _PATH_KEY: Final = struct.Struct("=16s16sIH2x")
 _TUNNEL_TAIL: Final = struct.Struct("=8sHHBB2x")
 _MATCH: Final = struct.Struct("=16s16s8sHH4x")
 _SENDER_KEY: Final = struct.Struct("=16s16sI4x")
+_FIREWALL_KEY: Final = struct.Struct("=16s16sIH2x")
 TUNNEL_SIZE: Final = _PATH_KEY.size + _TUNNEL_TAIL.size
 UPCALL_SIZE: Final = UPCALL_HEADER.size + _PATH_KEY.size + TUNNEL_SIZE
 
@@ -74,6 +78,11 @@ class DeviceFlag(enum.IntFlag):
     VETH = 1 << 1
 
 
+class UnderlayRole(enum.IntEnum):
+    NAMED = 1
+    SPARE = 2
+
+
 class Rank(enum.IntFlag):
     """What a port leaves open. The lowest sum wins a frame."""
 
@@ -86,6 +95,7 @@ class Rank(enum.IntFlag):
 class UpcallKind(enum.IntEnum):
     NEW_SENDER = 2
     NEW_PATH = 3
+    ASK_FIREWALL = 7
 
 
 def pack_address(address: Address | None) -> bytes:
@@ -144,6 +154,24 @@ class SenderKey(NamedTuple):
     def unpack(cls, packed: bytes) -> SenderKey:
         remote, local, ifindex = _SENDER_KEY.unpack(packed)
         return cls(unpack_address(remote), unpack_optional(local), ifindex)
+
+
+class FirewallKey(NamedTuple):
+    remote: Address
+    local: Address
+    ifindex: int
+    dst_port: int
+
+    @classmethod
+    def unpack(cls, packed: bytes) -> FirewallKey:
+        remote, local, ifindex, dst_port = _FIREWALL_KEY.unpack(packed)
+        return cls(unpack_address(remote), unpack_address(local), ifindex, socket.ntohs(dst_port))
+
+
+def pack_firewall_question(key: FirewallKey, device_mac: bytes) -> bytes:
+    header = UPCALL_HEADER.pack(socket.htons(UPCALL_ETHERTYPE), 0, UpcallKind.ASK_FIREWALL, key.ifindex)
+    ends = pack_ends(key.remote, key.local, 0, key.dst_port)
+    return device_mac + header[len(device_mac) :] + ends + pack_tunnel(ends, 0)
 
 
 class Match(NamedTuple):

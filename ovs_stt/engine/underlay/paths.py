@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Final, NamedTuple
 
 from ovs_stt.engine.spec import Address
-from ovs_stt.engine.status import PathStatus
+from ovs_stt.engine.status import PathProblem, PathStatus
 from ovs_stt.engine.tables import layout
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.drops import DROP_CODES
@@ -23,8 +23,8 @@ from ovs_stt.linux.view import HostView
 
 # Beyond those that ports name. The oldest gives way, and is looked up again if it is still in use.
 MAX_LEARNED: Final = 16384
-_NO_ROUTE, _IPSEC_POLICY, _ROUTING_LOOP = (
-    DROP_CODES[n] for n in ("no_route", "ipsec_policy", "routing_loop")
+_NO_ROUTE, _IPSEC_POLICY, _ROUTING_LOOP, _NOT_UNDERLAY = (
+    DROP_CODES[n] for n in ("no_route", "ipsec_policy", "routing_loop", "not_underlay")
 )
 
 
@@ -53,7 +53,14 @@ class PathEntry(NamedTuple):
 
 
 class Paths:
-    def __init__(self, host: HostView, datapath: BpfObject, is_tunnel: Callable[[int], bool]) -> None:
+    def __init__(
+        self,
+        host: HostView,
+        datapath: BpfObject,
+        is_tunnel: Callable[[int], bool],
+        underlays: Collection[str],
+    ) -> None:
+        self._underlays = underlays
         self._host = host
         self._table = datapath["stt_paths"]
         self._reported_mtus = datapath["stt_path_mtus"]
@@ -106,12 +113,15 @@ class Paths:
     def resolve(self, key: PathKey) -> PathEntry:
         route = find_route(self._host.netlink, key) if self._has_its_source(key) else None
         link = self._host.links.get(route.ifindex) if route else None
-        if route and link and link.is_up:
+        last_source = key.local or self.known.get(key, PathEntry()).source
+        if not route or not link or not link.is_up:
+            entry = PathEntry(last_source)
+        elif self._underlays and link.name not in self._underlays and not route.is_local:
+            entry = PathEntry(last_source, ifindex=link.ifindex, refusal=_NOT_UNDERLAY)
+        else:
             mtu = min(link.mtu, route.mtu or link.mtu)
             refusal = _ROUTING_LOOP if self._is_tunnel(link.ifindex) else 0
             entry = PathEntry(route.source, route.next_hop, link.ifindex, mtu, route.is_local, refusal)
-        else:
-            entry = PathEntry(key.local or self.known.get(key, PathEntry()).source)
         if entry.source and self._is_covered(key, entry.source):
             return entry._replace(refusal=_IPSEC_POLICY)
         return entry
@@ -119,27 +129,32 @@ class Paths:
     def describe(self, key: PathKey, entry: PathEntry) -> PathStatus:
         link = self._host.links.get(entry.ifindex)
         if not link:
-            return PathStatus(key.remote, key.local, problem=self._problem(key, entry))
+            return PathStatus(key.remote, key.local, None, False, 0, *self._problem(key, entry))
         if entry.refusal:
             problem = self._problem(key, entry, link.name)
-            return PathStatus(key.remote, entry.source, link.name, link.has_carrier, problem=problem)
+            return PathStatus(key.remote, entry.source, link.name, link.has_carrier, 0, *problem)
         mtu = min(entry.mtu, self._reported_mtu(layout.pack_address(key.remote)) or entry.mtu)
         return PathStatus(key.remote, entry.source, link.name, link.has_carrier, mtu)
 
-    def _problem(self, key: PathKey, entry: PathEntry, device: str | None = None) -> str:
+    def _problem(self, key: PathKey, entry: PathEntry, device: str | None = None) -> tuple[str, PathProblem]:
         remote = key.remote
         if not self._has_its_source(key):
-            return (
+            text = (
                 f"{key.local} is not an IPv{remote.version} address of this host: add it, or choose another"
             )
+            return text, PathProblem.LOCAL_IP_MISSING
         if entry.is_under_ipsec:
             return (
                 f"an IPsec policy covers {remote}, and STT would pass it by in clear text: "
                 "reach the peer through WireGuard, or exempt STT from the policy"
-            )
+            ), PathProblem.IPSEC_POLICY
         if device and entry.refusal == _ROUTING_LOOP:
-            return f"the route to {remote} leads into the tunnel port {device}: route it by the underlay"
-        return f"no route to {remote}"
+            text = f"the route to {remote} leads into the tunnel port {device}: route it by the underlay"
+            return text, PathProblem.ROUTING_LOOP
+        if device and entry.refusal == _NOT_UNDERLAY:
+            text = f"the route to {remote} leaves by {device}, which --underlay does not name"
+            return text, PathProblem.NOT_UNDERLAY
+        return f"no route to {remote}", PathProblem.NO_ROUTE
 
     def _has_its_source(self, key: PathKey) -> bool:
         return not key.local or (key.local.version == key.remote.version and self._host.owns(key.local))

@@ -18,6 +18,7 @@ from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.counters import PeerCounters
 from ovs_stt.engine.tables.layout import PathKey, SenderKey
 from ovs_stt.engine.tables.port_tables import fixed
+from ovs_stt.engine.underlay.firewall import Firewall
 from ovs_stt.engine.underlay.listeners import Listeners
 from ovs_stt.engine.underlay.paths import PathEntry, Paths
 from ovs_stt.engine.underlay.senders import Ends, Senders
@@ -44,14 +45,19 @@ class Peers:
         is_tunnel: Callable[[int], bool],
         allow: Sequence[IPv4Network | IPv6Network],
         underlays: Sequence[str],
+        send_to_programs: Callable[[bytes], None],
     ) -> None:
         self._host = host
         self._datapath = datapath
-        self.listeners = Listeners(datapath["stt_listening"])
+        self.listeners = Listeners(datapath)
         self.underlays = Underlays(host, datapath, underlays, is_tunnel)
-        self.paths = Paths(host, datapath, is_tunnel)
+        self.paths = Paths(host, datapath, is_tunnel, underlays)
         self.senders = Senders(host, datapath, self.underlays, self.listeners, allow)
+        self.firewall = Firewall(
+            host, datapath, self.underlays, self.listeners, self.senders, send_to_programs
+        )
         self.counters = PeerCounters(datapath)
+        self._holds_default_port = False
         self._flow_ports = 0
         self._round: deque[PathKey | Ends] = deque()
         self._wants_round = True
@@ -59,19 +65,29 @@ class Peers:
 
     def prepare(self) -> None:
         """Fills in what this daemon's programs need, while an earlier daemon's may still be running."""
-        # Even with no port, so that a peer that is set up first gets no reset.
-        with contextlib.suppress(SttError):
-            self.listeners.acquire(DEFAULT_DST_PORT)
+        self._hold_default_port()
+        self.underlays.publish_roles()
         self.underlays.follow_addresses(self._host.addresses)
         self.senders.start()
         self.follow_ipsec(is_announced=True)
         self.listeners.publish()
 
     def start(self) -> None:
-        self.underlays.include({entry.ifindex for entry in self.paths.known.values() if not entry.refusal})
+        in_use = {entry.ifindex for entry in self.paths.known.values() if not entry.refusal}
+        self.underlays.include(self.underlays.with_parents(in_use))
         self.underlays.refresh()
         for key in self.paths.pins:
             self._expect_replies(key, self.paths.known[key])
+        self.underlays.check()
+
+    def faults(self) -> list[str]:
+        return [*self.underlays.faults(), *self.listeners.faults.values()]
+
+    def retry_listeners(self) -> None:
+        self._hold_default_port()
+        self.listeners.retry()
+        if self.listeners.publish():
+            self.senders.follow_ipsec()
 
     def add_port(self, spec: PortSpec, *, adopted: bool = False) -> PathEntry | None:
         """Returns the path to the port's peer, if that is fixed."""
@@ -180,9 +196,18 @@ class Peers:
             self._round.popleft()
         return changed
 
+    def _hold_default_port(self) -> None:
+        """Even with no port, so that a peer that is set up first gets no reset."""
+        if not self._holds_default_port:
+            with contextlib.suppress(SttError):
+                self.listeners.acquire(DEFAULT_DST_PORT)
+                self._holds_default_port = True
+
     def _begin_round(self) -> None:
         self._wants_round = False
-        self._round.extend((*self.paths.known, *self.senders.known))
+        # Those that are heard on several devices come first, since one of these may have lost its route.
+        multihomed = [ends for ends in self.senders.known if len(self.senders.accepted_on(ends)) > 1]
+        self._round.extend(dict.fromkeys((*multihomed, *self.paths.known, *self.senders.known)))
         self.paths.expire_reported_mtus()
         self._forget_counters()
 
@@ -195,6 +220,6 @@ class Peers:
     def _expect_replies(self, key: PathKey, entry: PathEntry) -> None:
         self.counters.add(key.remote)
         if entry.source and entry.ifindex:
-            devices = {entry.ifindex, *devices_of_route(self._host.netlink, key)}
-            self.underlays.include(devices & self._host.links.keys())
+            devices = self.underlays.with_parents({entry.ifindex, *devices_of_route(self._host.netlink, key)})
+            self.underlays.include(devices)
             self.senders.expect((key.remote, entry.source), devices | self.underlays.likely)

@@ -6,6 +6,7 @@ a device that has a route back to it, or on one that the operator has named.
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from ipaddress import IPv4Network, IPv6Network
@@ -29,6 +30,9 @@ MAX_LEARNED: Final = 16384
 _ACCEPTED: Final = 0
 # In place of an ifindex: the entry with the sender's budget, and the verdict on all but the device.
 _ANY_DEVICE: Final = 0
+# How long a sender is still heard on a device that has lost its route back. In a failover, our routes
+# and the peer's do not change at the same moment.
+_GRACE_SECONDS: Final = 3
 
 Ends = tuple[Address, Address]
 
@@ -57,6 +61,10 @@ class Senders:
         # By the sender's address and ours, then by device: a drop code.
         self.known: dict[Ends, dict[int, int]] = {}
         self._entries = 0
+        # Rises with every change to a verdict.
+        self.version = 0
+        # By sender and device: the monotonic time at which its grace period ends.
+        self._grace_ends: dict[tuple[Ends, int], float] = {}
         for packed, value in self._table.items():
             remote, local, ifindex = SenderKey.unpack(packed)
             if local:
@@ -81,6 +89,13 @@ class Senders:
                 del self._named[remote]
                 self._table.discard(SenderKey(remote).pack())
 
+    def is_named(self, remote: Address) -> bool:
+        return remote in self._named
+
+    def accepted_on(self, ends: Ends) -> set[int]:
+        verdicts = self.known.get(ends, {})
+        return {ifindex for ifindex in verdicts.keys() - {_ANY_DEVICE} if verdicts[ifindex] == _ACCEPTED}
+
     def start(self) -> None:
         """Puts this daemon's allow-list in force, once the adopted ports have named their peers."""
         if not self.allow:
@@ -101,7 +116,8 @@ class Senders:
         """Accepts a sender in advance where it may arrive, so that it need not wait for the daemon."""
         if self._admit(ends):
             for ifindex in self._underlays.attached.intersection(devices):
-                if self._judge(ends, ifindex) == _ACCEPTED:
+                is_accepted = self.known[ends].get(ifindex) == _ACCEPTED
+                if not is_accepted and self._passes_reverse_path_check(*ends, ifindex):
                     self._set(ends, ifindex, _ACCEPTED)
 
     def refresh(self, ends: Ends) -> None:
@@ -113,6 +129,11 @@ class Senders:
                 ends, ifindex, self._judge(ends, ifindex) if ifindex in self._underlays.attached else None
             )
         self.expect(ends, self._underlays.likely)
+
+    def end_grace_periods(self) -> None:
+        now = time.monotonic()
+        for ends, ifindex in [key for key, end in self._grace_ends.items() if end <= now]:
+            self._set(ends, ifindex, self._judge(ends, ifindex))
 
     def follow_ipsec(self) -> None:
         for ends in list(self.known):
@@ -143,15 +164,26 @@ class Senders:
         self._set(ends, _ANY_DEVICE, DROP_CODES["ipsec_policy"] if is_covered else _ACCEPTED)
 
     def _judge(self, ends: Ends, ifindex: int) -> int:
-        # An accepted sender stays so: our routes and the peer's do not change at the same moment.
-        if self.known[ends].get(ifindex) == _ACCEPTED or self._passes_reverse_path_check(*ends, ifindex):
+        if self._passes_reverse_path_check(*ends, ifindex):
+            self._grace_ends.pop((ends, ifindex), None)
             return _ACCEPTED
+        if self.known[ends].get(ifindex) == _ACCEPTED:
+            now = time.monotonic()
+            if now < self._grace_ends.setdefault((ends, ifindex), now + _GRACE_SECONDS):
+                return _ACCEPTED
         return DROP_CODES["wrong_device"]
 
     def _passes_reverse_path_check(self, remote: Address, local: Address, ifindex: int) -> bool:
-        netlink, link = self._host.netlink, self._host.links.get(ifindex)
+        link = self._host.links.get(ifindex)
         if link and link.name in self._underlays.named:
             return True
+        # An ipvlan device's packets come in on its parent.
+        return self._has_route_back(remote, local, ifindex) or any(
+            self._has_route_back(remote, local, each) for each in self._underlays.ipvlans_on(ifindex)
+        )
+
+    def _has_route_back(self, remote: Address, local: Address, ifindex: int) -> bool:
+        netlink = self._host.netlink
         for mark in +self._marks:
             for dst_port in self._listeners.numbers:
                 back = RouteQuery(remote, local, mark, dst_port)
@@ -170,6 +202,8 @@ class Senders:
         if verdict == verdicts.get(ifindex):
             return
         key = SenderKey(*ends, ifindex).pack()
+        self._grace_ends.pop((ends, ifindex), None)
+        self.version += 1
         if verdict is None:
             self._table.discard(key)
             del verdicts[ifindex]

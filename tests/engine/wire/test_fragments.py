@@ -1,11 +1,12 @@
 """Segments that a router has cut into IP fragments."""
 
 import random
+import time
 from dataclasses import replace
 
 import pytest
 
-from tests.support import ping, stack_counters
+from tests.support import Capture, exchange_udp, ping, stack_counters, wait_until
 from tests.support.link_pair import FAR, NEAR, all_in_the_kernel, exchange
 from tests.support.packets import (
     CE,
@@ -105,6 +106,13 @@ def test_traffic_passes_a_router_that_fragments(make_lab):
         host.switch.add_stt_port("br0", "stt1", remote_ip=remote, key=1, df_default="false")
         tenants.append(host.add_tenant("tenant", f"{addresses[0]}/24", f"{addresses[1]}/64", bridge="br0"))
     ping(tenants[0], FAR[0])
+    # The first segment after a pause waits for the firewall's verdict, and its later fragments with it.
+    lab.each(lambda host: host.run("iptables", "-A", "INPUT", "-p", "tcp", "--dport", 7471, "-j", "ACCEPT"))
+    with Capture(lab.hosts[1], "up0", "tcp", "in") as wire:
+        wait_until(
+            lambda: (seen := len(wire.frames()), time.sleep(1.6)) and seen == len(wire.frames()), "a pause"
+        )
     with all_in_the_kernel(*lab.hosts):
+        exchange_udp(*tenants, FAR[0], [1350])
         exchange(*tenants)
     assert stack_counters(router)["IpFragOKs"] > 100

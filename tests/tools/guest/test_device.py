@@ -2,6 +2,7 @@
 
 import pytest
 
+from ovs_stt.engine.tables.internal_devices import SENDING_BLOCK
 from tests.support import exchange_messages, exchange_tcp, ping, send_udp_trains
 from tests.tools.guest.tunnel import DEVICE, INNER, KEY, SECOND, join_network
 
@@ -15,7 +16,7 @@ def test_programs_pass_the_verifier_and_the_commands_work(lab):
     try:
         join_network(lab, DEVICE, INNER)
         ping(a, INNER[4][1])
-        assert "jited" in a.run("tc", "filter", "show", "dev", a.underlay, "ingress").stdout
+        assert "jited" in a.run("tc", "filter", "show", "block", SENDING_BLOCK).stdout
     finally:
         lab.each(lambda host: host.stt("link", "del", DEVICE))
 

@@ -33,6 +33,29 @@ def test_on_a_vlan(lab, add_devices, make_tunnel, version, profile):
     make_tunnel(SECOND[version]).exchange()
 
 
+@pytest.mark.parametrize("mode", ["l2", "l3s"])
+def test_on_an_ipvlan_device_as_vxlan_is(lab, add_devices, make_tunnel, mode):
+    add_devices("ipvl0", f"link eth0 type ipvlan mode {mode}")
+    add_devices("vx0", "type vxlan id 1 remote 203.0.113.{peer} dstport 4789")
+    join_network(lab, "ipvl0", SECOND)
+    for host in lab.hosts:
+        host.add_addresses("vx0", f"10.0.0.{host.number}/24")
+        # So that the firewall is asked, and for the ipvlan device.
+        host.run("iptables", "-A", "INPUT", "-i", "eth0", "-p", "tcp", "-j", "DROP")
+        if mode == "l3s":
+            # This mode answers no ARP, and sends by the parent's routes.
+            far = SECOND[4][2 - host.number]
+            host.ip(
+                f"route add {far} via 192.0.2.{3 - host.number} dev eth0 table 7", "rule add oif eth0 table 7"
+            )
+    try:
+        ping(lab.hosts[0], "10.0.0.2")
+        make_tunnel(SECOND[4]).exchange()
+    finally:
+        for host in lab.hosts:
+            host.run("sh", "-c", "iptables -F INPUT; ip route flush table 7; ip rule delete table 7; true")
+
+
 def test_on_a_bond_that_fails_over(lab, add_cable, add_devices, make_tunnel):
     add_devices("bond1", "type bond mode active-backup miimon 100")
     for leg in ("leg0", "leg1"):
@@ -84,6 +107,15 @@ def test_on_wireguard(lab, add_devices, make_tunnel, version):
         )
         host.run("wg", "set", "wg0", *settings.split(), input=private_keys[host])
     join_network(lab, "wg0", SECOND)
-    with Capture(a, a.underlay, "tcp") as clear_text:
-        make_tunnel(SECOND[version]).exchange()
+    # The firewall's SYNs must pass a device with no link header too.
+    lab.each(
+        lambda host: host.run(
+            "nft", "add table inet t; add chain inet t c { type filter hook input priority 0; }"
+        )
+    )
+    try:
+        with Capture(a, a.underlay, "tcp") as clear_text:
+            make_tunnel(SECOND[version]).exchange()
+    finally:
+        lab.each(lambda host: host.run("nft", "delete table inet t"))
     assert clear_text.frames() == []

@@ -9,6 +9,8 @@
 #include "common/scratch.h"
 
 #define IPSEC_INBOUND 0
+#define IPSEC_OUTBOUND 1
+#define IPSEC_BLOCK 1
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)
 struct list_head {
@@ -17,6 +19,7 @@ struct list_head {
 struct netns_xfrm___policies {
 	struct list_head policy_all;
 	unsigned int policy_count[6];
+	__u8 policy_default[3];
 };
 struct net___policies {
 	struct netns_xfrm___policies xfrm;
@@ -50,7 +53,17 @@ INLINE __u32 stamp_of_policies(struct net___policies *net, __u64 counts)
 	return stir(stir(stamp, BPF_CORE_READ(newest, index)), BPF_CORE_READ(newest, curlft.add_time)) | 1;
 }
 
-/* 0 on a host with no policy. */
+/* Nonzero if a default policy blocks, and different for each direction. */
+INLINE __u32 stamp_of_defaults(struct net___policies *net)
+{
+	__u8 defaults[2] = {};
+
+	if (bpf_core_field_exists(net->xfrm.policy_default))
+		bpf_core_read(defaults, sizeof(defaults), &net->xfrm.policy_default);
+	return (defaults[IPSEC_INBOUND] & IPSEC_BLOCK) << 1 | (defaults[IPSEC_OUTBOUND] & IPSEC_BLOCK) << 2;
+}
+
+/* 0 on a host with no policy, and no default that blocks. */
 GLOBAL int ipsec_stamp(struct __sk_buff *context, struct scratch *scratch)
 {
 	struct sk_buff *skb = (void *)context;
@@ -64,7 +77,7 @@ GLOBAL int ipsec_stamp(struct __sk_buff *context, struct scratch *scratch)
 	net = (void *)scratch->namespace;
 	/* Both directions' counts in one read. */
 	bpf_core_read(&counts, sizeof(counts), &net->xfrm.policy_count[IPSEC_INBOUND]);
-	return counts ? stamp_of_policies(net, counts) : 0;
+	return (counts ? stamp_of_policies(net, counts) : 0) ^ stamp_of_defaults(net);
 }
 
 INLINE bool ipsec_verdicts_hold(struct __sk_buff *skb, struct scratch *scratch)

@@ -13,6 +13,7 @@ typedef struct {
 struct net_device {
 	possible_net_t nd_net;
 	void *rx_handler;
+	const unsigned char *dev_addr;
 };
 struct sk_buff {
 	struct net_device *dev;
@@ -26,6 +27,7 @@ struct sk_buff {
 };
 struct skb_shared_info {
 	struct sk_buff *frag_list;
+	unsigned int gso_type;
 };
 struct ip_tunnel_key {
 	__be64 tun_id;
@@ -126,13 +128,36 @@ INLINE int transport_offset(struct __sk_buff *context)
 	return skb->transport_header - skb->mac_header;
 }
 
+INLINE struct skb_shared_info *shared_info(struct __sk_buff *context)
+{
+	struct sk_buff *skb = (void *)context;
+
+	return (void *)BPF_CORE_READ(skb, head) + BPF_CORE_READ(skb, end);
+}
+
 /* Whether GRO has chained whole packets behind this one. */
 INLINE bool has_frag_list(struct __sk_buff *context)
 {
-	struct sk_buff *skb = (void *)context;
-	struct skb_shared_info *shared = (void *)BPF_CORE_READ(skb, head) + BPF_CORE_READ(skb, end);
+	struct skb_shared_info *shared = shared_info(context);
 
 	return BPF_CORE_READ(shared, frag_list);
+}
+
+#define GSO_TCPV4 (1 << 0)
+#define GSO_TCPV6 (1 << 4)
+
+INLINE bool is_tcp_gso(struct __sk_buff *context)
+{
+	struct skb_shared_info *shared = shared_info(context);
+
+	return BPF_CORE_READ(shared, gso_type) & (GSO_TCPV4 | GSO_TCPV6);
+}
+
+INLINE void read_device_mac(struct __sk_buff *context, void *to)
+{
+	struct sk_buff *skb = (void *)context;
+
+	bpf_probe_read_kernel(to, ETH_ALEN, BPF_CORE_READ(skb, dev, dev_addr));
 }
 
 INLINE bool device_is_enslaved(struct __sk_buff *context)

@@ -21,6 +21,14 @@
 		__type(value, value_type);                 \
 	} name SEC(".maps")
 
+#define LRU_TABLE(name, key_type, value_type, count) \
+	struct {                                     \
+		__uint(type, BPF_MAP_TYPE_LRU_HASH); \
+		__uint(max_entries, count);          \
+		__type(key, key_type);               \
+		__type(value, value_type);           \
+	} name SEC(".maps")
+
 #define PER_CPU_ARRAY(name, value_type, count)           \
 	struct {                                         \
 		__uint(type, BPF_MAP_TYPE_PERCPU_ARRAY); \

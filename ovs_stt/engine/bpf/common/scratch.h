@@ -77,7 +77,8 @@ struct cached_path {
 	__u64 epoch;
 	struct path_key ends;
 	struct path path;
-	__u64 device_flags;
+	__u32 device_flags;
+	__u32 lacks_neighbour;
 };
 
 /* This CPU's last lookups, which the next packet usually repeats. A generation other than the settings'
@@ -98,6 +99,7 @@ struct caches {
 	struct {
 		__u64 epoch;
 		struct sender_key key;
+		__be16 dst_port;
 	} sender;
 	/* By source port. */
 	struct cached_path paths[CACHED_PATHS];
@@ -120,6 +122,8 @@ struct scratch {
 	/* The daemon handed this packet back, so asking it again would be a loop. */
 	bool retried;
 	bool over_veth;
+	/* The next hop's link address is unknown, so the kernel will queue what is sent there. */
+	bool lacks_neighbour;
 	/* The length of the tunnel's own headers in the frame in hand. */
 	__u16 tunnel_headers;
 
@@ -129,7 +133,9 @@ struct scratch {
 	__u32 next_frame_id;
 	__u64 namespace;
 	__u64 backlog_until;
+	__u64 segments_wait_until;
 	struct budget lookups;
+	struct budget new_senders;
 	/* By source port: whether that flow's last frame took several segments. */
 	bool was_split[256];
 

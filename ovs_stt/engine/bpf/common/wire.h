@@ -31,11 +31,13 @@
 
 #define AF_INET 2
 #define AF_INET6 10
+#define AF_PACKET 17
 #define IPV4 bpf_htons(ETH_P_IP)
 #define IPV6 bpf_htons(ETH_P_IPV6)
 #define VLAN bpf_htons(ETH_P_8021Q)
 #define MAC_PAIR_LEN (2 * ETH_ALEN)
 #define VLAN_LEN 4
+#define VLAN_DROP_ELIGIBLE 0x1000
 #define IPV4_LEN 20
 #define IPV6_LEN 40
 #define TCP_LEN 20

@@ -35,12 +35,7 @@ ARRAY(stt_slow_totals, struct totals, 1);
 /* For the daemon alone: how many of each device's own drops it has added there. */
 TABLE(stt_dev_drops, BPF_MAP_TYPE_HASH, __u32, __u64, MAX_DEVICES);
 
-struct {
-	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, 1024);
-	__type(key, struct match);
-	__type(value, __u64);
-} stt_strays SEC(".maps");
+LRU_TABLE(stt_strays, struct match, __u64, 1024);
 
 GLOBAL int drop_sent(__u32 slot, __u32 reason)
 {

@@ -156,14 +156,19 @@ INLINE int start_probe(struct __sk_buff *skb)
 /* lo would cut a tagged GSO frame into packets, so the tag goes round it in tc_index. */
 INLINE bool can_carry_tag(struct __sk_buff *skb)
 {
-	return skb->vlan_present && skb->vlan_proto == VLAN && !(skb->vlan_tci & STT_VLAN_PRESENT) &&
+	return skb->vlan_present && skb->vlan_proto == VLAN && !(skb->vlan_tci & VLAN_DROP_ELIGIBLE) &&
 	       !is_vlan(skb->protocol);
 }
 
 INLINE int from_helper(struct __sk_buff *skb)
 {
-	if (!attached_dst(skb))
+	enum metadata_origin origin = metadata_origin(skb);
+
+	if (origin == NO_METADATA)
 		return start_probe(skb);
+	/* What the host itself announces on the device has a route instead, and is no tenant's loss. */
+	if (origin != FROM_HELPER)
+		return TC_ACT_SHOT;
 	skb->mark = skb->priority & TARGET_MASK;
 	skb->tc_index = can_carry_tag(skb) ? skb->vlan_tci | STT_VLAN_PRESENT : 0;
 	if (!skb->mark || (skb->tc_index && bpf_skb_vlan_pop(skb)))

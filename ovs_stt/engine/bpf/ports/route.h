@@ -39,7 +39,9 @@ INLINE long look_up_fib(struct __sk_buff *skb, const struct path_key *ends, stru
 	return bpf_fib_lookup(skb, fib, sizeof(*fib), with_mark ? FIB_LOOKUP_MARK : 0);
 }
 
-/* Fills in the device, next hop and MTU for scratch->tunnel. The port picks among equal-cost routes. */
+/* Fills in the device, next hop and MTU for scratch->tunnel, and sets scratch->lacks_neighbour. The port
+ * picks among equal-cost routes.
+ */
 GLOBAL int ask_kernel(struct __sk_buff *skb, struct scratch *scratch, __u32 protocol, __u32 source_port,
 		      struct path *path)
 {
@@ -63,6 +65,7 @@ GLOBAL int ask_kernel(struct __sk_buff *skb, struct scratch *scratch, __u32 prot
 		return ROUTE_MISSING;
 
 	path->ifindex = fib.ifindex;
+	scratch->lacks_neighbour = result == BPF_FIB_LKUP_RET_NO_NEIGH;
 	if (fib.family == AF_INET)
 		set_ipv4(&path->next_hop, fib.ipv4_dst);
 	else

@@ -22,6 +22,9 @@ struct record {
 	char json[RECORD_SIZE];
 };
 
+/* A device's role. With --underlay, the entry of ifindex 0 is NAMED too. */
+enum underlay_role { UNDERLAY_NAMED = 1, UNDERLAY_SPARE };
+
 ARRAY(stt_format, __u32, 1);
 ARRAY(stt_listening, struct port_bitmap, 1);
 TABLE(stt_records, BPF_MAP_TYPE_HASH, __u32, struct record, MAX_PORTS);
@@ -32,6 +35,14 @@ TABLE(stt_paths, BPF_MAP_TYPE_HASH, struct path_key, struct path, MAX_PATHS);
 TABLE(stt_senders, BPF_MAP_TYPE_HASH, struct sender_key, struct sender, MAX_SENDERS);
 TABLE(stt_addresses, BPF_MAP_TYPE_HASH, union address, __u8, MAX_ADDRESSES);
 TABLE(stt_devices, BPF_MAP_TYPE_HASH, __u32, __u32, MAX_DEVICES);
+TABLE(stt_underlays, BPF_MAP_TYPE_HASH, __u32, __u32, MAX_DEVICES);
 /* The programs write this one, and the daemon clears it. */
 TABLE(stt_path_mtus, BPF_MAP_TYPE_HASH, union address, struct reported_mtu, MAX_REPORTED_MTUS);
 TABLE(stt_allowed, BPF_MAP_TYPE_LPM_TRIE, struct prefix, __u8, 2 * MAX_ALLOWED);
+
+INLINE __u32 underlay_role(__u32 ifindex)
+{
+	const __u32 *role = bpf_map_lookup_elem(&stt_underlays, &ifindex);
+
+	return role ? *role : 0;
+}

@@ -11,18 +11,18 @@
 #define LOOKUPS_PER_SECOND 2000
 #define LOOKUP_BURST 2048
 
-/* The packet comes back unchanged once the daemon has filled in the table. */
-enum upcall_kind { NEW_SENDER = 2, NEW_PATH };
+/* The packet comes back unchanged once the daemon has filled in the table. ASK_FIREWALL starts at the daemon. */
+enum upcall_kind { NEW_SENDER = 2, NEW_PATH, ASK_FIREWALL = 7 };
 
 struct upcall_header {
 	__u8 macs[MAC_PAIR_LEN];
 	__be16 ethertype;
 	__u16 start; /* of the IP packet or the frame, counted from this header */
 	__u32 kind;
-	__u32 ifindex;
+	__u32 ifindex; /* on which a segment came in */
 	__be16 tag_protocol;
 	__u16 tag;
-	__u32 zero;
+	__u32 priority;
 	struct path_key path;
 	struct tunnel tunnel;
 };
@@ -41,13 +41,15 @@ INLINE bool spend(struct budget *budget, __u64 per_second, __u64 burst)
 
 GLOBAL int upcall(struct __sk_buff *skb, struct scratch *scratch, __u32 kind, __u32 start)
 {
-	struct upcall_header header = { .ethertype = UPCALL_ETHERTYPE, .kind = kind, .ifindex = skb->ifindex };
+	struct upcall_header header = { .ethertype = UPCALL_ETHERTYPE, .kind = kind };
 
 	if (!scratch)
 		return TC_ACT_SHOT;
 	header.start = sizeof(header) + start;
+	header.ifindex = scratch->segment.ifindex;
 	header.tag_protocol = scratch->tag_protocol;
 	header.tag = scratch->tag;
+	header.priority = skb->priority;
 	header.path = path_key(scratch);
 	header.tunnel = scratch->tunnel;
 	if (bpf_skb_change_head(skb, sizeof(header), 0) || bpf_skb_store_bytes(skb, 0, &header, sizeof(header), 0))

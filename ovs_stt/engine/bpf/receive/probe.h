@@ -2,7 +2,7 @@
 /* Sends the probes of a peer's `ovs-stt doctor` back. doctor/probe.py says what they are for. */
 #pragma once
 
-#include "reassembly/segment.h"
+#include "receive/admit.h"
 
 /* Offset 64 of a frame of 64 bytes: malformed to every implementation. */
 #define PROBE_SEQUENCE bpf_htonl(0x00400040)
@@ -10,14 +10,9 @@
 #define PROBE_STT bpf_htonl(0x7374743f)
 #define PROBE_ECHO bpf_htonl(0x6563686f)
 
-INLINE struct tcp_header *probe_header(struct scratch *scratch)
-{
-	return buffer_at(scratch, OUTER_IP + received_ip_header_length(scratch));
-}
-
 INLINE bool is_probe(struct __sk_buff *skb, struct scratch *scratch)
 {
-	const struct tcp_header *tcp = probe_header(scratch);
+	const struct tcp_header *tcp = received_tcp_header(scratch);
 	const __be32 *words = (void *)(tcp + 1);
 
 	return !scratch->segment.collected &&
@@ -47,7 +42,7 @@ GLOBAL int answer_probe(struct __sk_buff *skb, struct scratch *scratch)
 	if (!scratch || scratch->retried)
 		return TC_ACT_STOLEN;
 	/* The doctor has read the answer from a packet socket by now. */
-	words = (void *)(probe_header(scratch) + 1);
+	words = (void *)(received_tcp_header(scratch) + 1);
 	if (words[0] != PROBE_STT)
 		return TC_ACT_STOLEN;
 	if (is_ipv4(&scratch->tunnel.ends.remote))
@@ -58,5 +53,5 @@ GLOBAL int answer_probe(struct __sk_buff *skb, struct scratch *scratch)
 	if (failed || swap_fields(skb, 0, ETH_ALEN) ||
 	    swap_fields(skb, ETH_HLEN + received_ip_header_length(scratch) + TCP_LEN, sizeof(__be32)))
 		return drop(KERNEL_REFUSED);
-	return bpf_redirect(skb->ifindex, 0);
+	return bpf_redirect(scratch->segment.ifindex, 0);
 }

@@ -54,20 +54,16 @@ INLINE int meet_sender(struct __sk_buff *skb, struct scratch *scratch)
 /* The outer headers are loaded, and name a TCP port of ours. `ifindex` is where the packet came in. */
 GLOBAL int receive(struct __sk_buff *skb, struct scratch *scratch, __u32 ifindex)
 {
-	int reason;
+	int verdict, reason;
 	bool known;
 
 	if (!scratch)
 		return TC_ACT_SHOT;
 	scratch->segment.ifindex = ifindex;
-	reason = sender_verdict(skb, scratch);
-	known = reason != NO_VERDICT;
-	if (!known && !is_for_this_host(scratch))
-		return TC_ACT_UNSPEC;
-	if (!known && !is_allowed(scratch))
-		return drop(NOT_ALLOWED);
-	if (known && reason)
-		return drop(reason);
+	verdict = was_just_admitted(scratch) ? GO_ON : admit(skb, scratch);
+	known = verdict == GO_ON;
+	if (!known && verdict != UNJUDGED)
+		return verdict;
 	reason = parse_segment(skb, scratch);
 	if (reason == FRAGMENTED && known)
 		return take_first_fragment(skb, scratch);
@@ -83,4 +79,17 @@ GLOBAL int receive(struct __sk_buff *skb, struct scratch *scratch, __u32 ifindex
 	if (!scratch->retried && !checksum_is_good(skb, scratch))
 		return drop(BAD_CHECKSUM);
 	return known ? take_segment(skb, scratch) : meet_sender(skb, scratch);
+}
+
+/* For a segment that comes back from `wait_behind_syn`. */
+INLINE int receive_after_wait(struct __sk_buff *skb, struct scratch *scratch)
+{
+	__u32 ifindex = skb->mark;
+	int verdict;
+
+	skb->mark = skb->tc_index = 0;
+	if (load_outer(skb, scratch, ETH_HLEN))
+		return TC_ACT_SHOT;
+	verdict = receive(skb, scratch, ifindex);
+	return verdict == TC_ACT_UNSPEC ? TC_ACT_SHOT : verdict;
 }

@@ -32,12 +32,7 @@ struct finished_header {
 	__be16 ethertype;
 } __attribute__((packed));
 
-struct {
-	__uint(type, BPF_MAP_TYPE_LRU_HASH);
-	__uint(max_entries, 16384);
-	__type(key, __u64);
-	__type(value, struct tunnel);
-} stt_slow_ends SEC(".maps");
+LRU_TABLE(stt_slow_ends, __u64, struct tunnel, 16384);
 
 INLINE __u32 slow_path_cost(struct scratch *scratch)
 {
@@ -86,7 +81,6 @@ GLOBAL int pass_to_daemon(struct __sk_buff *skb, struct scratch *scratch)
 INLINE int deliver_finished(struct __sk_buff *skb, struct scratch *scratch)
 {
 	const struct tunnel *tunnel;
-	__be16 tci = 0;
 	__u64 number;
 	int length;
 
@@ -98,9 +92,7 @@ INLINE int deliver_finished(struct __sk_buff *skb, struct scratch *scratch)
 		return drop(QUEUE_OVERRUN);
 	scratch->tunnel = *tunnel;
 	scratch->frame_start = sizeof(struct finished_header);
-	/* A tag's DEI bit would be lost under the frame header's "present" bit, so such a tag stays in line. */
-	bpf_skb_load_bytes(skb, scratch->frame_start + ETH_HLEN, &tci, sizeof(tci));
-	length = load_frame(skb, scratch, STT_MAX_FRAME, !(bpf_ntohs(tci) & STT_VLAN_PRESENT));
+	length = load_frame(skb, scratch, STT_MAX_FRAME, true);
 	if (length < 0)
 		return drop(MALFORMED_FRAME);
 	return find_port(scratch) ? deliver_buffer(skb, scratch, length, false) : drop_stray(scratch);

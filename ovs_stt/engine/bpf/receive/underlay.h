@@ -88,13 +88,15 @@ INLINE int from_underlay(struct __sk_buff *skb, __u32 start)
 		return TC_ACT_UNSPEC;
 	if (interest == SEGMENT && is_accelerators(buffer_at(scratch, OUTER_IP + ip_length_of(skb->protocol))))
 		return TC_ACT_UNSPEC;
+	if (interest == SEGMENT && is_firewall_syn(buffer_at(scratch, OUTER_IP + ip_length_of(skb->protocol))))
+		return TC_ACT_UNSPEC;
 	if (interest == TOO_BIG_REPORT)
 		return take_too_big_report(skb, scratch);
 	if (interest == LATER_FRAGMENT) {
 		int verdict = take_later_fragment(skb, scratch);
 
 		if (verdict != GO_ON)
-			return verdict;
+			return verdict == TC_ACT_UNSPEC ? follow_waiting_segments(skb, scratch) : verdict;
 	}
 	if (!start) {
 		if (!is_for_this_host(scratch))

@@ -25,6 +25,11 @@ INLINE __u32 reported_mtu(const struct scratch *scratch)
 	return report && report->until > bpf_ktime_get_coarse_ns() ? report->mtu : LONGEST_PACKET;
 }
 
+INLINE bool may_send_by(__u32 ifindex)
+{
+	return !underlay_role(0) || underlay_role(ifindex) == UNDERLAY_NAMED;
+}
+
 /* Puts the kernel's route of this moment into the daemon's entry. Returns a drop reason. */
 INLINE int apply_kernel_route(struct __sk_buff *skb, struct scratch *scratch, struct path *path)
 {
@@ -33,6 +38,8 @@ INLINE int apply_kernel_route(struct __sk_buff *skb, struct scratch *scratch, st
 
 	switch (ask_kernel(skb, scratch, IPPROTO_TCP, scratch->segment.source_port, path)) {
 	case ROUTE_FOUND:
+		if (!may_send_by(path->ifindex))
+			return NOT_UNDERLAY;
 		path->mtu = MIN(path->mtu, daemons_mtu);
 		/* A device that goes takes its address along, and the daemon may not know yet. Segments meant
 		 * for WireGuard must not then follow the default route.
@@ -46,7 +53,7 @@ INLINE int apply_kernel_route(struct __sk_buff *skb, struct scratch *scratch, st
 	case ROUTE_MISSING:
 		return NO_ROUTE;
 	default:
-		return path->refusal;
+		return path->refusal ?: may_send_by(path->ifindex) ? NOT_DROPPED : NOT_UNDERLAY;
 	}
 }
 
@@ -66,11 +73,13 @@ GLOBAL int look_up_path(struct __sk_buff *skb, struct scratch *scratch, struct c
 		return PATH_UNKNOWN;
 	cached->path = *known;
 	reason = cached->path.refusal;
+	scratch->lacks_neighbour = false;
 	if (reason != IPSEC_POLICY && !cached->path.is_local)
 		reason = apply_kernel_route(skb, scratch, &cached->path);
 	if (reason)
 		return reason == PATH_UNKNOWN && scratch->retried ? NO_ROUTE : reason;
 	cached->device_flags = device_flags(cached->path.ifindex);
+	cached->lacks_neighbour = scratch->lacks_neighbour;
 	reported = reported_mtu(scratch);
 	cached->path.mtu = MIN(cached->path.mtu, reported);
 	if (cached->path.mtu < SMALLEST_MTU)
@@ -99,6 +108,7 @@ INLINE int find_path(struct __sk_buff *skb, struct scratch *scratch)
 		cached->epoch = epoch;
 	}
 	scratch->path = cached->path;
+	scratch->lacks_neighbour = cached->lacks_neighbour;
 	scratch->over_veth = cached->device_flags & DEVICE_IS_VETH;
 	return NOT_DROPPED;
 }

@@ -63,6 +63,19 @@ INLINE int forward_clone(struct __sk_buff *skb)
 	return redirect_to_next_hop(skb->cb[4], &next_hop);
 }
 
+/* A userspace switch sends to all its ports on one packet socket. Frames that wait for a dead next hop stay
+ * charged to it, until it is full and every port stalls. A clone has no socket.
+ */
+INLINE bool would_block_switch(struct __sk_buff *skb, const struct scratch *scratch)
+{
+	const struct bpf_sock *socket;
+
+	if (!scratch->lacks_neighbour)
+		return false;
+	socket = skb->sk;
+	return socket && socket->family == AF_PACKET;
+}
+
 /* Sends a TCP GSO frame as one TSO packet. Only its headers are in the buffer. */
 GLOBAL int transmit_tso(struct __sk_buff *skb, struct scratch *scratch)
 {
@@ -91,7 +104,7 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct scratch *scratch)
 	scratch->next_ip_id += segments;
 	count(TX_SEGMENTS, segments);
 	count(TX_TSO_FRAMES, 1);
-	if (last_segment_would_overtake(skb, scratch)) {
+	if (last_segment_would_overtake(skb, scratch) || would_block_switch(skb, scratch)) {
 		send_clone(skb, scratch);
 		return TC_ACT_STOLEN;
 	}
@@ -175,7 +188,7 @@ GLOBAL int transmit_copy(struct __sk_buff *skb, struct scratch *scratch, __u32 l
 		return TC_ACT_SHOT;
 	begin_frame(skb, scratch, length);
 	is_split = scratch->segment.frame_length > segment_room(scratch);
-	as_clone = must_follow_as_clone(scratch, is_split);
+	as_clone = must_follow_as_clone(scratch, is_split) || would_block_switch(skb, scratch);
 	if (is_split)
 		l4_sum = 0;
 	for (int segments = 0; segments < MAX_SEGMENTS; segments++) {
