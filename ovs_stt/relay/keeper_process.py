@@ -76,7 +76,10 @@ class _Keeper:
                 self._stand_in()
 
     def _pause_ms(self) -> int | None:
-        return None if self._standby_due is None else 1000 if self._standby else 20
+        """Short at first: a killed daemon's socket may close a moment after our connection with it."""
+        if self._standby_due is None:
+            return None
+        return 20 if time.monotonic() <= self._standby_due + 0.1 else 1000
 
     def _hear_daemon(self) -> None:
         kind, descriptors, _, _ = socket.recv_fds(self._daemon, 1, MAX_DESCRIPTORS)

@@ -233,11 +233,13 @@ def lost_pings(process):
 @contextmanager
 def without_loss(*routes, interval):
     """Pings and TCP go over each (client, server, address) throughout the block, and must all arrive."""
+    # More would leave an emulated CPU no time for the block itself.
+    interval, pause = (max(interval, 0.2), 5) if IN_GUEST else (interval, 0.5)
     pings = [client.spawn("ping", "-i", interval, "-w", "590", address) for client, _, address in routes]
     done = threading.Event()
 
     def transfer():
-        while not done.wait(0.5):
+        while not done.wait(pause):
             for route in routes:
                 exchange_tcp(*route, 20_000)
 

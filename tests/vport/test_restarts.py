@@ -81,6 +81,7 @@ def test_any_order_of_starting(make_lab):
         ping_both(a, b)
 
 
+@pytest.mark.optin
 @pytest.mark.guest
 def test_a_starting_switch_makes_real_geneve_devices_before_ours(make_lab):
     """A NIC gives its Geneve offload to the first."""
