@@ -94,7 +94,9 @@ class Daemon:
                 for task in tasks:
                     task.cancel()
             systemd.notify("STOPPING=1")
-            log.info("exiting; any ports go on forwarding until `ovs-stt cleanup`")
+            log.info(
+                "exiting%s", "; any ports go on forwarding until `ovs-stt cleanup`" * self._ports.is_running
+            )
 
     def _report(self) -> dict[str, Any]:
         ports, accelerator = self._ports, self._accelerator

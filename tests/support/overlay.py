@@ -1,15 +1,17 @@
 """Two hosts with a kernel tunnel between them, and what tells whether it is accelerated."""
 
+import json
 import os
 import socket
+import struct
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from ovs_stt.lab.waiting import WaitTimeout
 from ovs_stt.linux import libbpf
 from tests.support.hosts import report
 from tests.support.patience import IN_GUEST, PATIENCE, wait_until
-from tests.support.traffic import exchange_tcp, stack_counters
+from tests.support.traffic import exchange_tcp
 
 UNDERLAY = "192.0.2.0/24,2001:db8::/64"
 DEVICE = "tun0"
@@ -117,17 +119,28 @@ def programs_on(host, device):
     return sum(map(len, chains)) + sum(listing.count("direct-action") for listing in listings)
 
 
-class BulkFlow:
-    """Large writes over one connection while the block lasts, each read back before the next.
+def counted(namespace, table="test", field="bytes"):
+    """What the counter `seen` of an inet table holds."""
+    listing = json.loads(namespace.run("nft", "--json", "list", "counter", "inet", table, "seen").stdout)
+    return sum(item["counter"][field] for item in listing["nftables"] if "counter" in item)
 
-    So no queue overflows, and a segment that is sent twice was lost or overtaken.
+
+class BulkFlow:
+    """Large writes over one IPv4 connection while the block lasts.
+
+    Each is read before the next is sent, so no queue overflows. Afterwards `lost` holds the bytes that TCP
+    sent and that did not arrive. Retransmissions would not tell, since a busy machine causes them too.
     """
 
     _CHUNK = os.urandom(60_000)
+    # IPv4 and TCP with timestamps.
+    _HEADERS = 52
+    # In struct tcp_info.
+    _BYTES_SENT = struct.Struct("=200xQ")
 
     def __init__(self, client, server, address):
-        self._client = client
         send_large_frames(client)
+        self._server = server
         with server.socket() as listener:
             listener.bind((address, 0))
             listener.listen()
@@ -142,7 +155,9 @@ class BulkFlow:
         self._thread = threading.Thread(target=self._run)
 
     def __enter__(self):
-        self._before = stack_counters(self._client)
+        rule = f"tcp dport {self._far.getsockname()[1]} counter name seen"
+        chain = f"chain in {{ type filter hook input priority 0; {rule}; }}"
+        self._server.run("nft", "-f", "-", input=f"table inet flow {{\ncounter seen {{}}\n{chain}\n}}\n")
         self._thread.start()
         self.await_progress()
         return self
@@ -155,9 +170,16 @@ class BulkFlow:
             finally:
                 self._stopping.set()
                 self._thread.join()
-        rise = {name: value - self._before[name] for name, value in stack_counters(self._client).items()}
-        # The receiver reports a segment that it had already, which a busy machine or a reordering causes.
-        self.lost = rise["TcpRetransSegs"] - rise["TcpExtTCPDSACKRecvSegs"]
+            # A last retransmission may still be on its way.
+            with suppress(WaitTimeout):
+                wait_until(lambda: not self._missing(), timeout=3)
+            self.lost = self._missing()
+        self._server.run("nft", "delete", "table", "inet", "flow")
+
+    def _missing(self):
+        info = self._near.getsockopt(socket.SOL_TCP, socket.TCP_INFO, self._BYTES_SENT.size)
+        size, packets = (counted(self._server, "flow", field) for field in ("bytes", "packets"))
+        return self._BYTES_SENT.unpack(info)[0] - (size - self._HEADERS * packets)
 
     def await_progress(self):
         before = self.chunks

@@ -117,7 +117,10 @@ class Accelerator:
             self._must_read_routes = True
             self._follow_host(is_urgent=True)
         self._worker.wake()
-        log.info("accelerating VXLAN and Geneve to %s", ", ".join(map(str, networks)) or "nobody")
+        if networks:
+            log.info("accelerating VXLAN and Geneve to %s", ", ".join(map(str, networks)))
+        else:
+            log.info("turning the accelerator off")
 
     def drain(self) -> None:
         """Turns it off, and waits until no peer sends to this host any more."""

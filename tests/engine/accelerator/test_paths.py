@@ -6,6 +6,7 @@ from ovs_stt.engine.accelerator.messages import FIRST_SOURCE_PORT
 from tests.support import Capture, exchange_tcp, stack_counters, wait_until
 from tests.support.overlay import (
     SIZE,
+    BulkFlow,
     accelerate,
     add_tunnel,
     count,
@@ -103,3 +104,13 @@ def test_ipsec_that_may_cover_either_protocol_keeps_the_real_tunnel(shared_lab, 
             wait_until(lambda: states(a) <= {"peer_ipsec", "no_answer"})
     finally:
         b.ip("xfrm policy flush")
+
+
+def test_a_path_that_goes_bad_costs_some_segments_and_not_the_connection(lab):
+    a, b = lab.hosts
+    with BulkFlow(a, b, PEER) as flow:
+        wait_until(lambda: count(a, "tx_bytes") > 500_000, "the flow to go as STT")
+        with dropped_between(lab, "tcp dport 7471"):
+            flow.await_progress()
+            wait_until(lambda: states(a) == {"no_answer"})
+    assert flow.lost > 0

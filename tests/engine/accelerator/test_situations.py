@@ -21,6 +21,7 @@ from tests.support.overlay import (
     accelerator,
     add_tunnel,
     count,
+    counted,
     dropped_between,
     nft,
     send_large_frames,
@@ -112,11 +113,6 @@ def chain(hook, rule, kind="filter", priority=0):
     return f"chain {hook} {{ type {kind} hook {hook} priority {priority}; {rule}; }}"
 
 
-def counted_bytes(host, family="inet"):
-    listing = json.loads(host.run("nft", "--json", "list", "counter", family, "test", "seen").stdout)
-    return sum(item["counter"]["bytes"] for item in listing["nftables"] if "counter" in item)
-
-
 def class_bytes(host, classid):
     return int(
         host.run("tc", "-s", "class", "show", "dev", "eth0", "classid", classid)
@@ -164,8 +160,8 @@ def rules_in_both_directions_count_each_byte_once(site):
         site.lab.set_profile("tso")
         connection.warm()
         # The real tunnel's packets arrive cut, each with headers of its own.
-        return connection.share(lambda: counted_bytes(site.a)), float(
-            int(connection.share(lambda: counted_bytes(site.b)))
+        return connection.share(lambda: counted(site.a)), float(
+            int(connection.share(lambda: counted(site.b)))
         )
 
 
@@ -199,7 +195,7 @@ def snat_applies_and_the_peer_learns_that_address(site):
         connection = undo.enter_context(site.connection("10.1.0.2")).warm()
         mac = a.ip_json("link show dev tun1")[0]["address"]
         b.run("bridge", "fdb", "delete", mac, "dev", "tun1")
-        unchanged = connection.share(lambda: counted_bytes(b))
+        unchanged = connection.share(lambda: counted(b))
         entries = json.loads(b.run("bridge", "-json", "fdb", "show", "dev", "tun1").stdout)
         return next(entry["dst"] for entry in entries if entry["mac"] == mac), unchanged
 

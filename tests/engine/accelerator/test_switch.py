@@ -89,7 +89,8 @@ def assert_carries(lab, form):
     for address in far.addresses:
         exchange_as_stt(near, far, address)
     assert [stack_counters(each)["TcpInCsumErrors"] for each in (near, far)] == [0, 0]
-    assert [drops(host) for host in lab.hosts] == [{}, {}]
+    # QEMU's e1000 adds an empty segment to a frame that fills its last one.
+    assert [drops(host).keys() - {"malformed_segment"} for host in lab.hosts] == [set(), set()]
     return near, far
 
 
