@@ -157,7 +157,7 @@ class BulkFlow:
     def __enter__(self):
         rule = f"tcp dport {self._far.getsockname()[1]} counter name seen"
         chain = f"chain in {{ type filter hook input priority 0; {rule}; }}"
-        self._server.run("nft", "-f", "-", input=f"table inet flow {{\ncounter seen {{}}\n{chain}\n}}\n")
+        self._server.run("nft", "-f", "-", input=f"table inet bulk {{\ncounter seen {{}}\n{chain}\n}}\n")
         self._thread.start()
         self.await_progress()
         return self
@@ -174,11 +174,11 @@ class BulkFlow:
             with suppress(WaitTimeout):
                 wait_until(lambda: not self._missing(), timeout=3)
             self.lost = self._missing()
-        self._server.run("nft", "delete", "table", "inet", "flow")
+        self._server.run("nft", "delete", "table", "inet", "bulk")
 
     def _missing(self):
         info = self._near.getsockopt(socket.SOL_TCP, socket.TCP_INFO, self._BYTES_SENT.size)
-        size, packets = (counted(self._server, "flow", field) for field in ("bytes", "packets"))
+        size, packets = (counted(self._server, "bulk", field) for field in ("bytes", "packets"))
         return self._BYTES_SENT.unpack(info)[0] - (size - self._HEADERS * packets)
 
     def await_progress(self):
