@@ -1,5 +1,7 @@
 """The host's INPUT rules decide who may send STT, as they do for VXLAN."""
 
+import fcntl
+import struct
 import time
 from contextlib import closing
 from ipaddress import ip_address
@@ -9,6 +11,7 @@ import pytest
 from ovs_stt.engine import Engine
 from ovs_stt.engine.spec import FLOW, MetadataBacking, PortSpec
 from ovs_stt.linux.firewall_rules import Chain, command_to_accept
+from ovs_stt.protocol import TunnelInfo, encode
 from tests.engine.test_admission import MARKED_FRAME, send_segment
 from tests.engine.test_applying import switch_port
 from tests.support import PATIENCE, Capture, can_ping, mac_of, ping, report, send_udp_trains, wait_until
@@ -26,6 +29,7 @@ from tests.support.link_pair import (
     vxlan_pair,
 )
 
+TUNSETIFF, IFF_TUN_WITH_NO_INFO = 0x400454CA, 0x1001
 # In seconds. After this long a sender has no verdict any more.
 VERDICT_LIFETIME = 1.6
 # As ufw and firewalld begin their chains.
@@ -53,7 +57,6 @@ def lab(lab):
 @pytest.mark.parametrize(
     "kernel", ["here", pytest.param("guest", marks=pytest.mark.guest(only_if_marked=True))]
 )
-@pytest.mark.kernel_datapath
 def test_a_new_rule_stops_a_neighbour_within_two_seconds_and_show_says_how_to_accept_it(lab, kernel):
     a, b = lab.hosts
     set_input_rules(b)
@@ -139,6 +142,27 @@ def test_a_container_behind_the_host_is_dropped_by_device_address_or_port(lab, r
             wait_until(lambda: send() or len(delivered.frames()) > 1, "the container's frame with no rule")
     finally:
         container.remove()
+
+
+def test_the_rules_apply_on_a_device_with_no_link_header(lab):
+    """Such as WireGuard's."""
+    _, b = lab.hosts
+    with b.entered(), open("/dev/net/tun", "r+b", buffering=0) as tun:
+        fcntl.ioctl(tun, TUNSETIFF, struct.pack("16sH22x", b"tun0", IFF_TUN_WITH_NO_INFO))
+        b.add_addresses("tun0", "10.0.0.1/24")
+        set_input_rules(b, "ip saddr 10.0.0.3 drop")
+        for number in 2, 3:
+            link(b, "add", f"from{number}", "remote", f"10.0.0.{number}", "key", 1)
+        refused = totals(b)["firewall_refused"]
+        with (
+            Capture(b, "from2", "ether proto 0x88b6") as accepted,
+            Capture(b, "from3", "ether proto 0x88b6") as other,
+        ):
+            for number in 3, 2:
+                tunnel = TunnelInfo(src=ip_address(f"10.0.0.{number}"), dst=ip_address("10.0.0.1"), key=1)
+                tun.write(encode(MARKED_FRAME, tunnel, frame_id=1)[0].pack())
+            wait_until(lambda: accepted.frames() == [MARKED_FRAME], "the accepted sender's first frame")
+        assert (other.frames(), totals(b)["firewall_refused"]) == ([], refused + 1)
 
 
 def test_a_stopped_daemon_keeps_what_was_open_and_opens_nothing(make_lab):

@@ -1,11 +1,14 @@
 """On the kernel datapath, a flow port leaves the switch's other features as they are with Geneve."""
 
+import re
 import socket
 import struct
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 
+from ovs_stt.linux import libbpf, mirred
+from ovs_stt.linux.netlink import Netlink
 from ovs_stt.linux.sockets import ETH_P_ALL, SO_RCVBUFFORCE
 from tests.support import emulated_nics, exchange_tcp, ping, report, wait_until
 from tests.support.link_pair import programs_on, totals
@@ -96,3 +99,18 @@ def test_a_virtio_nic_gets_tso_packets_with_a_checksum_request(pair):
         assert set(requests) == {True}
     finally:
         b.switch.vsctl("del-port", "nic0")
+
+
+@pytest.mark.parametrize("made_by", ["us", "the operator"])
+def test_an_empty_qdisc_on_lo_goes_only_if_we_made_it(pair, made_by):
+    shown = pair.b.run("tc", "filter", "show", "dev", "lo", "ingress").stdout
+    program_id = int(re.search(r"stt_loopback.*? id (\d+)", shown, re.DOTALL)[1])
+    other = pair.lab.add_namespace(f"lo{len(made_by)}")
+    if made_by == "the operator":
+        other.run("tc", "qdisc", "add", "dev", "lo", "clsact")
+    with other.entered(), closing(Netlink()) as netlink, libbpf.opened_program(program_id) as fd:
+        mirred.put(netlink, 1, 1, "stt_loopback", fd)
+        assert mirred.targets(netlink, 1) == {1}
+        mirred.remove(netlink, 1, {1})
+        assert mirred.targets(netlink, 1) == set()
+    assert ("clsact" in other.run("tc", "qdisc", "show").stdout) == (made_by == "the operator")

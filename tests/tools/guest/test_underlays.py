@@ -33,27 +33,22 @@ def test_on_a_vlan(lab, add_devices, make_tunnel, version, profile):
     make_tunnel(SECOND[version]).exchange()
 
 
+@pytest.mark.optin
 @pytest.mark.parametrize("mode", ["l2", "l3s"])
 def test_on_an_ipvlan_device_as_vxlan_is(lab, add_devices, make_tunnel, mode):
     add_devices("ipvl0", f"link eth0 type ipvlan mode {mode}")
     add_devices("vx0", "type vxlan id 1 remote 203.0.113.{peer} dstport 4789")
     join_network(lab, "ipvl0", SECOND)
+    # In the mode l3s, the INPUT rules see a packet on the parent.
+    other_device = "eth0" if mode == "l2" else "ipvl0"
     for host in lab.hosts:
         host.add_addresses("vx0", f"10.0.0.{host.number}/24")
-        # So that the firewall is asked, and for the ipvlan device.
-        host.run("iptables", "-A", "INPUT", "-i", "eth0", "-p", "tcp", "-j", "DROP")
-        if mode == "l3s":
-            # This mode answers no ARP, and sends by the parent's routes.
-            far = SECOND[4][2 - host.number]
-            host.ip(
-                f"route add {far} via 192.0.2.{3 - host.number} dev eth0 table 7", "rule add oif eth0 table 7"
-            )
+        host.run("iptables", "-A", "INPUT", "-i", other_device, "-d", "203.0.113.0/24", "-j", "DROP")
     try:
         ping(lab.hosts[0], "10.0.0.2")
         make_tunnel(SECOND[4]).exchange()
     finally:
-        for host in lab.hosts:
-            host.run("sh", "-c", "iptables -F INPUT; ip route flush table 7; ip rule delete table 7; true")
+        lab.each(lambda host: host.run("nft", "flush", "ruleset"))
 
 
 def test_on_a_bond_that_fails_over(lab, add_cable, add_devices, make_tunnel):
