@@ -95,3 +95,27 @@ def test_the_health_page_fails_while_there_is_a_fault(report, faults, status):
             return near.recv(4096)
 
     assert asyncio.run(fetch()).split()[1] == status
+
+
+def test_the_accelerators_metrics_name_the_peers_on_the_real_tunnel_first(report):
+    def peer(number):
+        state = "fallback" if number < 10 else "accelerated"
+        counters = {"tx_bytes": number, "rx_bytes": 0, "fallback_bytes": 0, "unsupported_packets": 0}
+        return {
+            "remote": number,
+            "type": "vxlan",
+            "udp_port": 4789,
+            "state": state,
+            "reason": None,
+            "counters": counters,
+        }
+
+    report["accelerator"] = {
+        "networks": [],
+        "error": None,
+        "drops": {},
+        "peers": list(map(peer, range(PEERS))),
+    }
+    families = {family.name: family for family in _ReportCollector(lambda: report).collect()}
+    named = {int(sample.labels["remote"]) for sample in families["ovs_stt_accelerator_peer_state"].samples}
+    assert named == {*range(10), *range(PEERS - MAX_PEERS + 10, PEERS)}

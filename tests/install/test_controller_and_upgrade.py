@@ -1,6 +1,8 @@
 """`install --controller` and `install --upgrade`. tests/packaging runs both under a real systemd."""
 
+import os
 import subprocess
+import sys
 
 import pytest
 
@@ -8,6 +10,7 @@ from ovs_stt.cli.main import main
 from ovs_stt.install import plan
 from tests.install.test_files import daemon_options, install, uninstall
 from tests.install.trees import CONTROLLER_UNIT, DROP_IN, UNIT, settings, snapshot
+from tests.support import released
 
 pytestmark = pytest.mark.unit
 
@@ -70,3 +73,18 @@ def test_a_refusal_names_the_remedy(root, capsys, words, message):
     assert install(root, *words) == 1
     assert message in capsys.readouterr().err
     assert snapshot(root) == before
+
+
+@pytest.mark.test_packages
+def test_the_released_versions_units_are_upgraded_whole(root, released_version):
+    released_install = [sys.executable, "-P", "-m", "ovs_stt", "install", "--root", root]
+    for words in ["--allow", "192.0.2.0/24", "--metrics", "9471"], ["--controller", "/etc/networks.yaml"]:
+        environment = os.environ | {"PYTHONPATH": str(released.FOLDER)}
+        subprocess.run([*released_install, *words], env=environment, check=True, capture_output=True)
+    before = snapshot(root)
+    assert install(root, "--upgrade") == 0
+    upgraded = snapshot(root)
+    assert upgraded != before
+    assert install(root, "--reset", "--allow", "192.0.2.0/24", "--metrics", "9471") == 0
+    assert install(root, "--controller", "/etc/networks.yaml") == 0
+    assert snapshot(root) == upgraded

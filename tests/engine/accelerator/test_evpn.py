@@ -4,7 +4,7 @@ import json
 import shutil
 
 from tests.support import exchange_all, ping, wait_until
-from tests.support.overlay import accelerate, accelerator, exchange_as_stt
+from tests.support.overlay import accelerate, accelerator, exchange_as_stt, states
 
 BGP = """
 router bgp 65000
@@ -57,3 +57,9 @@ def test_evpn_between_loopback_addresses(make_lab):
         exchange_as_stt(near, far, address)
     exchange_all(near, near.addresses, far, far.addresses)
     assert [peer["remote"] for peer in accelerator(a)["peers"]] == ["203.0.113.2"]
+
+    # Behind a bridge, the kernel would lose a rebuilt GSO frame that has not been through GRO.
+    b.set_offloads("vni100", {"gro": False})
+    wait_until(lambda: accelerator(b)["left_alone"])
+    exchange_all(near, near.addresses, far, far.addresses)
+    assert states(a) == {"peer_no_device"}

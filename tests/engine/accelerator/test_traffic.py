@@ -1,5 +1,6 @@
 """What moves to STT, and that it arrives unchanged."""
 
+import json
 import os
 import socket
 from contextlib import contextmanager
@@ -205,3 +206,13 @@ def test_a_peer_whose_device_cannot_be_served_gets_the_real_tunnel(lab):
     exchange_as_stt(a, b, PEER)
     b.set_offloads("tun0", {"gro": False})
     exchange_until("peer_no_device", a, b, PEER)
+
+
+def test_decode_shows_the_tunnel_and_the_tenants_flow(shared_lab):
+    a, b = shared_lab.hosts
+    with Capture(shared_lab.middle, shared_lab.middle.port(a), "tcp dst port 7471", "in") as capture:
+        exchange_as_stt(a, b, PEER, size=200_000)
+    frames = json.loads(a.stt("decode", "--json", capture.path, check=False).stdout)["frames"]
+    tenants = [frame for frame in frames if frame["accelerated"]["kind"] != "message"]
+    assert {tuple(frame["accelerated"].values()) for frame in tenants} == {("vxlan", 4789, 42)}
+    assert {(frame["inner"][:13], frame["drop"]) for frame in tenants} == {("TCP 10.0.0.1:", None)}

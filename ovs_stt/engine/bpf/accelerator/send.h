@@ -10,7 +10,7 @@
 #define MAX_SEGMENTS 64
 /* Where the frame's own headers wait in the buffer, until the tunnel's are known. */
 #define ORIGINAL (STREAM_HEAD + STT_LEN)
-#define LONGEST_INNER_HEADERS (ETH_HLEN + 60 + 60)
+#define LONGEST_INNER_HEADERS (ETH_HLEN + IPV6_LEN + 60)
 /* The least that the receiver takes. */
 #define SMALLEST_MSS 128
 
@@ -50,6 +50,9 @@ GLOBAL int can_describe(struct __sk_buff *skb, struct scratch *scratch)
 	tcp = inner_l4(scratch, ORIGINAL);
 	if (inner->protocol != IPPROTO_TCP || inner->family != skb->protocol ||
 	    tcp->flags & (TCP_SYN | TCP_RST | TCP_URG))
+		return false;
+	/* The receiver depends on GRO to find the TCP header, and that stops at IPv4 options. */
+	if (inner->l4 != ETH_HLEN + ip_length_of(inner->family))
 		return false;
 	if (skb->gso_size ? skb->gso_size < SMALLEST_MSS || skb->len <= inner->headers_end + skb->gso_size :
 			    skb->len != length_by_ip_header(scratch, ORIGINAL))
