@@ -28,6 +28,7 @@ _BULK = {"count-tcp-e1000": "A byte, e1000", "count-tcp-virtio": "A byte, virtio
 _PING = {"count-ping-e1000": "A ping, e1000", "count-ping-virtio": "A ping, virtio-net"}
 _KINDS = {
     "rr": "A request with a 1-byte answer",
+    "mixed": "Answers of 1 KB, and every fiftieth of 16 KB",
     "udp": "A UDP datagram of 1,300 bytes",
     "gso": "Forty of them in one send, as QUIC does",
     "nginx-2k": "nginx serves a file of 2 KB",

@@ -112,6 +112,7 @@ def _rows_on(nic: Nic) -> Iterator[CountedRow]:
     for size in ANSWER_KILOBYTES:
         summary = f"a TCP request and its answer of {size} KB"
         yield CountedRow(f"answer-{size}k", summary, nic, _never_slower, size=size << 10)
+    yield CountedRow("mixed", "50 TCP answers of 1 KB, but for one of 16 KB", nic, _never_slower)
     for size in FILE_KILOBYTES:
         yield CountedRow(
             f"nginx-{size}k", f"a file of {size} KB from nginx", nic, _never_slower, size=size << 10

@@ -231,7 +231,7 @@ def _accelerated(join: Joining, site: Site, ends: Callable[[Site], Ends] = Site.
     def is_accelerated() -> bool:
         before = accelerated_frames(site.lab)
         # Only large frames make a host prove its peer.
-        with Requests(1 << 16).warmed_up(ends(site)):
+        with Requests((1 << 16,)).warmed_up(ends(site)):
             return accelerated_frames(site.lab) > before
 
     with join(site):

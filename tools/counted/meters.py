@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 import socket
@@ -152,7 +153,9 @@ class Pings(Exchanges):
 
 @dataclass(frozen=True)
 class Requests(Exchanges):
-    size: int
+    """One exchange is a request for each of the sizes."""
+
+    sizes: tuple[int, ...]
 
     @contextmanager
     def traffic(self, ends: Ends) -> Iterator[Round]:
@@ -164,7 +167,10 @@ class Requests(Exchanges):
                 # Nobody reads the answer until all of it has been written.
                 far.setsockopt(socket.SOL_SOCKET, _SO_SNDBUFFORCE, 4 * _BYTES_PER_ROUND)
                 far.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                yield _taking_turns(_Step(near, b"?", far, 1), _Step(far, bytes(self.size), near, self.size))
+                pairs = (
+                    (_Step(near, b"?", far, 1), _Step(far, bytes(size), near, size)) for size in self.sizes
+                )
+                yield _taking_turns(*itertools.chain(*pairs))
 
 
 @dataclass(frozen=True)
@@ -225,7 +231,9 @@ def _taking_turns(*steps: _Step) -> Round:
         # Python's own timeout would add a poll() to each call.
         step.reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEOUT)
     buffer = bytearray(max(step.expected for step in steps))
-    exchanges = min(_REQUESTS_PER_ROUND, math.ceil(_BYTES_PER_ROUND / len(buffer)))
+    exchanges = min(
+        _REQUESTS_PER_ROUND // math.ceil(len(steps) / 2), math.ceil(_BYTES_PER_ROUND / len(buffer))
+    )
 
     def one_round() -> float:
         for writer, message, reader, missing in steps * exchanges:
@@ -245,7 +253,8 @@ def meter_of(row: CountedRow) -> Meter:
         "fast": PacedStream(2_000_000_000),
         **dict.fromkeys(("late", "rate"), UnpacedStream()),
         "ping": Pings(),
-        **dict.fromkeys(("rr", "answer", "host"), Requests(row.size)),
+        **dict.fromkeys(("rr", "answer", "host"), Requests((row.size,))),
+        "mixed": Requests((16 << 10, *[1 << 10] * 49)),
         "nginx": Files(row.size),
         "udp": Datagrams(1),
         "gso": Datagrams(40),
