@@ -228,15 +228,18 @@ def _logical_switch(encapsulation: str, site: Site) -> Iterator[None]:
 
 @contextmanager
 def _accelerated(join: Joining, site: Site, ends: Callable[[Site], Ends] = Site.tenants) -> Iterator[None]:
-    def is_accelerated() -> bool:
+    def is_accelerated(way: Ends) -> bool:
         before = accelerated_frames(site.lab)
         # Only large frames make a host prove its peer.
-        with Requests((1 << 16,)).warmed_up(ends(site)):
+        with Requests((1 << 16,)).warmed_up(way):
             return accelerated_frames(site.lab) > before
 
     with join(site):
-        reach(ends(site))
-        wait_until(is_accelerated, "the accelerator", timeout=30)
+        sender, receiver, address = there = ends(site)
+        reach(there)
+        # In every network here, the sender is host 1.
+        for way in there, Ends(receiver, sender, f"{address.rpartition('.')[0]}.1"):
+            wait_until(partial(is_accelerated, way), "the accelerator", timeout=30)
         yield
 
 
