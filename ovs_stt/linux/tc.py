@@ -211,14 +211,14 @@ def attach(
     Without tcx it adds `clsact`, or with `classic_qdisc` the qdisc `ingress`, which Open vSwitch may replace.
     """
     ours = next(iter(_our_filters(netlink, ifindex, hook)), None)
-    if has_tcx():
-        # A filter that an earlier daemon left stays the only place, or a packet could meet both.
-        if not ours or _ours_in_tcx(ifindex, hook):
-            put_first_in_tcx(ifindex, program_fd, hook)
-        if not ours:
-            return
     if ours:
-        info, handle = ours.info, ours.handle
+        # The filter comes first: it sees what tcx passes on, and an old program may take that for its own.
+        put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=ours.info, handle=ours.handle)
+        # A filter that an earlier daemon left stays the only place, or a packet could meet both.
+        if has_tcx() and _ours_in_tcx(ifindex, hook):
+            put_first_in_tcx(ifindex, program_fd, hook)
+    elif has_tcx():
+        put_first_in_tcx(ifindex, program_fd, hook)
     else:
         if hook is Hook.EGRESS:
             _require_egress_hook(netlink, ifindex)
@@ -229,7 +229,7 @@ def attach(
         )
         info = first_priority(filters(netlink, ifindex, hook)) << 16 | ALL_PROTOCOLS
         handle = _ON_OUR_QDISC if is_our_qdisc else _ON_THEIR_QDISC
-    put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=info, handle=handle)
+        put_filter(netlink, name, program_fd, index=ifindex, parent=hook, info=info, handle=handle)
 
 
 def attach_to_block(netlink: Netlink, block: int, name: str, program_fd: int) -> None:

@@ -252,4 +252,5 @@ def without_loss(*routes, interval):
         finally:
             done.set()
         transfers.result()
-    assert [lost_pings(process) for process in pings] == [set()] * len(routes)
+    lost = [lost_pings(process) for process in pings]
+    assert not any(lost), f"lost pings, by route: {lost}"
