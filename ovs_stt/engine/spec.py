@@ -15,6 +15,8 @@ DEFAULT_DST_PORT: Final = protocol.DEFAULT_PORT
 MAX_PORTS: Final = 4096
 # What Open vSwitch gives its tunnel devices.
 SWITCH_TUNNEL_MTU: Final = 65000
+# Room for a jumbo frame and the Geneve headers; the switch sizes its receive buffers by it.
+GENEVE_BACKING_MTU: Final = 16384
 # Keys from this one up are wide. As a Geneve ID, it may say that the key is in the option.
 WIDE_KEY_ID: Final = 0xFFFFFF
 # A Geneve option: class, type, length.

@@ -15,6 +15,7 @@ from tests.support.network import (
     backing_udp_port,
     blocked_ports,
     column,
+    connect_both_kinds,
     devices,
     is_udp,
     join,
@@ -238,3 +239,11 @@ def test_the_helper_bridge_is_repaired(userspace):
         a.switch.appctl("revalidator/purge")
         ping(a.red, b.red.address)
     assert "sttbr_sys has lost an address" in a.daemon.log()
+
+
+@pytest.mark.parametrize("shared_network", ["netdev"], indirect=True)
+def test_a_flow_port_goes_on_when_another_program_configures_its_veth_pair(network):
+    a, b = connect_both_kinds(network)
+    for device in "sttsw_sys", "sttgw_sys":
+        a.ip(f"link set {device} mtu 576 down")
+        ping(a.blue, b.blue.address, size=1400)

@@ -8,7 +8,14 @@ import socket
 from collections.abc import Iterable
 from typing import Final
 
-from ovs_stt.engine.spec import SWITCH_TUNNEL_MTU, Attachment, Device, GeneveBacking, MetadataBacking
+from ovs_stt.engine.spec import (
+    GENEVE_BACKING_MTU,
+    SWITCH_TUNNEL_MTU,
+    Attachment,
+    Device,
+    GeneveBacking,
+    MetadataBacking,
+)
 from ovs_stt.engine.tables import internal_devices
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.port_tables import Endpoint, Port
@@ -22,9 +29,6 @@ from ovs_stt.linux.view import HostView
 _HIDDEN_NAME: Final = re.compile(r"stt\d+_sys")
 # A metadata device must have a UDP port, though nothing passes it. These lie above the ephemeral range.
 _STAND_IN_PORTS: Final = range(65535, 61000, -1)
-
-# As the userspace datapath's veth pair is made.
-_GENEVE_BACKING_MTU: Final = 16384
 
 
 def hidden_name(slot: int) -> str:
@@ -124,7 +128,7 @@ class Attachments:
         elif isinstance(attachment, GeneveBacking):
             switch_end = self._host.links.get(link.peer or 0) if link.peer_namespace is None else None
             for end in filter(None, (link, switch_end)):
-                links.restore(self._netlink, end, _GENEVE_BACKING_MTU)
+                links.restore(self._netlink, end, GENEVE_BACKING_MTU)
         # Until the switch has taken its new device, it is still setting that up.
         elif attachment.loop_wide_keys and link.master:
             links.restore(self._netlink, link, SWITCH_TUNNEL_MTU)

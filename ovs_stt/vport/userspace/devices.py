@@ -10,7 +10,7 @@ from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface, IP
 from pathlib import Path
 from typing import Final
 
-from ovs_stt.engine.spec import GeneveBacking
+from ovs_stt.engine.spec import GENEVE_BACKING_MTU, GeneveBacking
 from ovs_stt.errors import SttError
 from ovs_stt.linux import addresses, links, routes
 from ovs_stt.linux.netlink import Group, Netlink, Notifications
@@ -30,8 +30,6 @@ GATEWAY_IPV6: Final = IPv6Address("fe80::7374:7402")
 # No device has this address, so the host's stack ignores what the engine is not there to take.
 GATEWAY_MAC: Final = "02:73:74:74:00:02"
 
-# Room for a jumbo frame and the Geneve headers; the switch sizes its receive buffers by it.
-_MTU: Final = 16384
 _LINK_LOCAL: Final = IPv6Network("fe80::/10")
 _IPV6_SETTINGS: Final = Path("/proc/sys/net/ipv6/conf")
 # Version 0.1.0 wrote this to `disable_ipv6` of the switch's ports.
@@ -75,8 +73,8 @@ def create_link() -> None:
             "or use a fixed port with a short name"
         )
     with _netlink(f"make the veth pair {ENGINE_END} and {HELPER_PORT}; are both names free?") as netlink:
-        links.add_veth(netlink, ENGINE_END, HELPER_PORT, _MTU)
-        links.set_mtu(netlink, socket.if_nametoindex(ENGINE_END), _MTU)
+        links.add_veth(netlink, ENGINE_END, HELPER_PORT, GENEVE_BACKING_MTU)
+        links.set_mtu(netlink, socket.if_nametoindex(ENGINE_END), GENEVE_BACKING_MTU)
         for name in (ENGINE_END, HELPER_PORT):
             links.disable_ipv6(name)
             links.set_up(netlink, socket.if_nametoindex(name))
