@@ -1,4 +1,4 @@
-"""Reads, adds and removes a device's addresses."""
+"""Reads and adds a device's addresses."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from ipaddress import IPv4Interface, IPv6Interface, ip_interface
 from typing import Final
 
 from pyroute2.netlink import NLM_F_CREATE, NLM_F_EXCL
-from pyroute2.netlink.rtnl import RTM_DELADDR, RTM_GETADDR, RTM_NEWADDR
+from pyroute2.netlink.rtnl import RTM_GETADDR, RTM_NEWADDR
 
 from ovs_stt.linux.netlink import Netlink, attribute
 
@@ -18,7 +18,7 @@ Interface = IPv4Interface | IPv6Interface
 # From linux/if_addr.h: family, prefix length, ifindex.
 _HEADER: Final = struct.Struct("=BB2xI")
 _ADDRESS, _LOCAL, _FLAGS = 1, 2, 8
-_NODAD, _NOPREFIXROUTE = 0x02, 0x200
+_NOPREFIXROUTE: Final = 0x200
 _FAMILIES: Final[dict[int, int]] = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
@@ -32,20 +32,12 @@ def of_device(netlink: Netlink, ifindex: int) -> set[Interface]:
     return addresses
 
 
-def _request(ifindex: int, address: Interface) -> bytes:
-    header = _HEADER.pack(_FAMILIES[address.version], address.network.prefixlen, ifindex)
-    return header + attribute(_LOCAL, address.packed)
-
-
 def add_without_route(netlink: Netlink, ifindex: int, address: Interface) -> None:
-    """The address is usable at once. One that is there already is no error."""
-    flags = attribute(_FLAGS, struct.pack("=I", _NOPREFIXROUTE | (_NODAD if address.version == 6 else 0)))
+    """An address that is there already is no error."""
+    request = _HEADER.pack(_FAMILIES[address.version], address.network.prefixlen, ifindex)
+    request += attribute(_LOCAL, address.packed) + attribute(_FLAGS, struct.pack("=I", _NOPREFIXROUTE))
     try:
-        netlink.request(RTM_NEWADDR, _request(ifindex, address) + flags, NLM_F_CREATE | NLM_F_EXCL)
+        netlink.request(RTM_NEWADDR, request, NLM_F_CREATE | NLM_F_EXCL)
     except OSError as error:
         if error.errno != errno.EEXIST:
             raise
-
-
-def remove(netlink: Netlink, ifindex: int, address: Interface) -> None:
-    netlink.request(RTM_DELADDR, _request(ifindex, address))

@@ -37,7 +37,6 @@ DESTINATION_BIT: Final = 64
 
 _MAPPED_WITH_DESTINATION: Final = IPv6Address("::ffff:0:0"), IPv6Address("ffff:ffff:0:0:ffff:ffff::")
 _HIGHEST_PRIORITY: Final = 0xFFFF
-_LAST_OFPORT: Final = 0xFEFF
 _LINE: Final = re.compile(r"^(?:  (\S.*):|    (.+) (\d+)/\d+: \(geneve\b.*)$", re.MULTILINE)
 
 
@@ -54,11 +53,6 @@ class Receiving:
 
 def receiver_name(udp_port: int) -> str:
     return f"sttrx{udp_port}_sys"
-
-
-def receiver_ofport(udp_port: int) -> int:
-    """The number that it asks for, far above those that the switch hands out."""
-    return _LAST_OFPORT - (0xFFFF - udp_port)
 
 
 def _flows(secret: IPv6Address, arrives_at: int, ofport: int, peer: str | None) -> Iterator[of.FlowEntry]:
@@ -109,14 +103,9 @@ class ReceiveFlows:
         served = {}
         for name in receiving.ports.keys() & places.keys():
             (udp_port, peer), (bridge, ofport) = receiving.ports[name], places[name]
-            if receiver := places.get(receiver_name(udp_port)):
-                entrances = {receiver[1]}
-            else:
-                # A port that version 0.1.0 made receives by itself, until its receiver comes.
-                entrances = {ofport} if peer else {ofport, receiver_ofport(udp_port)}
-            for entrance in entrances:
-                flows[bridge].update(_flows(IPv6Address(receiving.secret), entrance, ofport, peer))
-            served[name] = bridge
+            if entrance := places.get(name if peer else receiver_name(udp_port)):
+                flows[bridge].update(_flows(IPv6Address(receiving.secret), entrance[1], ofport, peer))
+                served[name] = bridge
         for bridge, wanted in flows.items():
             # The switch may be removing the bridge. If not, `notice` leads to another try.
             with contextlib.suppress(ConnectionError):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ping, released, report
+from tests.support import ping, released, report, wait_until
 from tests.support.network import (
     WIDE_KEY,
     Network,
@@ -39,6 +39,11 @@ def upgrade(host):
     log = host.switch.vswitchd.log().removeprefix(log_before)
     assert "stt.sock" not in log
     assert "deleted interface" not in log
+
+
+def is_upgraded(host):
+    """On the userspace datapath, a port with a fixed peer then has a secret address in the peer's place."""
+    return host.switch.datapath == "system" or "remote_ip=fe" in host.switch.appctl("dpif/show")
 
 
 @pytest.mark.usefixtures("released_version")
@@ -81,5 +86,7 @@ def test_an_upgrade_loses_no_ping_port_or_counter(make_lab, datapath):
     with without_loss(*routes, interval=0.02):
         upgrade(a)
         upgrade(b)
-    assert guards() == (False, False)
+        for host in (a, b):
+            wait_until(lambda: is_upgraded(host), "the flow ports' new form")  # noqa: B023
+        wait_until(lambda: guards() == (False, False), "the guards to go")
     a.switch.add_stt_port(name="fresh", remote_ip=b.address, key=3)

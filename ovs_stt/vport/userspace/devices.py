@@ -112,11 +112,9 @@ def address_bridge(secret: IPv6Address) -> None:
         # The host may have IPv6 off by default.
         if (setting := _IPV6_SETTINGS / HELPER_BRIDGE / "disable_ipv6").read_text().strip() != "0":
             setting.write_text("0")
-        # Only a new IPv4 address brings a route event, on which the switch rereads both kinds.
-        passing = IPv4Interface(GATEWAY_IPV4 + 1)
-        for address in (*_needed_addresses(secret), passing):
+        # The IPv6 ones stay tentative, which is enough. With `nodad`, the switch would not hear of them.
+        for address in _needed_addresses(secret):
             addresses.add_without_route(netlink, index, address)
-        addresses.remove(netlink, index, passing)
 
 
 def restore_ipv6() -> None:

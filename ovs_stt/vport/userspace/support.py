@@ -18,8 +18,8 @@ from ovs_stt.linux.netlink import Notifications
 from ovs_stt.ovs import openflow
 from ovs_stt.ovs.kept_flows import KeptFlows
 from ovs_stt.relay.plan import HiddenBridge, HiddenPort, Request, ShownType, Wanted, WantedPort
-from ovs_stt.relay.receive_flows import ReceiveFlows, Receiving, receiver_name, receiver_ofport
-from ovs_stt.vport.datapath import DatapathSupport, UdpPorts, backing_type
+from ovs_stt.relay.receive_flows import ReceiveFlows, Receiving, receiver_name
+from ovs_stt.vport.datapath import BACKING_UDP_PORTS, DatapathSupport, UdpPorts, backing_type
 from ovs_stt.vport.userspace import devices, flows
 from ovs_stt.vport.userspace.cut_keys import CutKeyWatch
 from ovs_stt.vport.userspace.devices import HELPER_BRIDGE, HELPER_MAC, HELPER_OFPORT, HELPER_PORT
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 _REFRESH_INTERVAL: Final = 300.0
 # No Geneve packet has this key.
 _UNMATCHED_KEY: Final = hex((1 << 64) - 1)
+_LAST_OFPORT: Final = 0xFEFF
 _log = logging.getLogger(__name__)
 
 
@@ -110,11 +111,12 @@ class UserspaceSupport(DatapathSupport):
         # The switch routes a packet with a chosen source only under mark 0.
         mark = 0 if spec.local is FLOW else ROUTE_MARK
         udp_port, options = self.udp_port(spec) or 0, {"egress_pkt_mark": str(mark)}
-        if _is_outdated(spec):
-            return backing_type(spec, udp_port, **options)
+        if not _is_outdated(spec):
+            peer = str(flows.secret_peer(self._secret))
+            options |= {"in_key": _UNMATCHED_KEY} if spec.remote is FLOW else {"remote_ip": peer}
+        shown = backing_type(spec, udp_port, **options)
         if spec.remote is not FLOW:
-            return backing_type(spec, udp_port, **options, remote_ip=str(flows.secret_peer(self._secret)))
-        sender = backing_type(spec, udp_port, **options, in_key=_UNMATCHED_KEY)
+            return shown
         receiver = backing_type(
             dataclasses.replace(spec, ptap=False),
             udp_port,
@@ -122,8 +124,9 @@ class UserspaceSupport(DatapathSupport):
             # A flood includes this port, which must send nothing.
             egress_pkt_mark=str(UNROUTED_MARK),
         )
-        hidden = HiddenPort(receiver_name(udp_port), receiver, receiver_ofport(udp_port))
-        return dataclasses.replace(sender, receiver=hidden)
+        # Far above the numbers that the switch hands out, so that those stay as they were.
+        ofport = _LAST_OFPORT - (BACKING_UDP_PORTS[-1] - udp_port)
+        return dataclasses.replace(shown, receiver=HiddenPort(receiver_name(udp_port), receiver, ofport))
 
     def receiving(self, ports: Mapping[str, PortSpec]) -> Receiving:
         ends = {
@@ -203,6 +206,9 @@ class UserspaceSupport(DatapathSupport):
             helper_flows.update(flows.receiving(self._secret, udp_port, peer is not None, self._upgrading))
         self._helper.put(helper_flows, keep_others=self._upgrading)
         self._served = served
+        if any(_is_outdated(ports[name]) for name in served):
+            # It changes in the next pass.
+            self.next_pass = time.monotonic()
 
     def _refuse_cut_keys(self, request: Request, ports: Mapping[str, PortSpec]) -> None:
         keyed = {name: bridge for name, bridge in self._served.items() if ports[name].out_key is FLOW}
