@@ -185,7 +185,7 @@ class Leases:
         for lease in self._leases.values():
             by_peer.setdefault(lease.key.peer, []).append(lease)
         for peer, leases in by_peer.items():
-            recent = max(lease.used_at for lease in leases) - _IN_USE_SECONDS
+            recent = max(lease.used_at for lease in leases) - LEASE_SECONDS
             leases = [lease for lease in leases if lease.used_at >= recent]
             unproved = [lease for lease in leases if not lease.proofs(now)]
             reason = next(filter(None, (self._judge(each.key) or each.failure() for each in unproved)), None)

@@ -85,30 +85,6 @@ def test_only_bulk_tcp_moves(shared_lab):
     assert stt.frames() == []
 
 
-def test_small_answers_take_a_flow_back_to_the_real_tunnel(shared_lab):
-    a, b = shared_lab.hosts
-    exchange_as_stt(a, b, PEER)
-    with b.socket() as listener, a.socket() as near:
-        listener.bind((PEER, 0))
-        listener.listen()
-        near.connect(listener.getsockname())
-        with listener.accept()[0] as far:
-
-            def frames_as_stt(*sizes):
-                before = count(a, "tx_packets")
-                for size in sizes:
-                    far.sendall(b"?")
-                    assert near.recv(1) == b"?"
-                    near.sendall(answer := os.urandom(size))
-                    assert far.recv(size, socket.MSG_WAITALL) == answer
-                return count(a, "tx_packets") - before
-
-            wait_until(lambda: frames_as_stt(20_000), "a large answer to go as STT")
-            # Beside the first answer, a delayed ACK or two may still go that way.
-            assert frames_as_stt(*[500] * 50) < 10
-            wait_until(lambda: frames_as_stt(20_000), "the next large answer to go as STT")
-
-
 @pytest.mark.parametrize("profile", ["tso", "tx-off"])
 def test_a_flow_of_large_and_small_frames_stays_on_stt(shared_lab, profile):
     a, b = shared_lab.hosts

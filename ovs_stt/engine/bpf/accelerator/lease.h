@@ -19,9 +19,6 @@ struct flow {
 	struct peer peer;
 	__u32 segment_size;
 	__u32 slot;
-	/* Of its last frame with payload. */
-	__be32 acknowledged;
-	__u32 small_answers;
 };
 
 struct flow_key {

@@ -20,8 +20,6 @@
 #define BULK_BYTES 8192
 /* For so long after a large frame the flow's small ones go as STT too, or they would overtake it. */
 #define BULK_NS (1000 * MILLISECONDS)
-/* A small frame costs more as STT, so this many small answers in a row end that time early. */
-#define SMALL_ANSWERS_TO_LEAVE 2
 /* A scout that gets away has no socket, so nothing would slow its sender down. */
 #define PAUSE_NS (1000 * MILLISECONDS)
 #define FLOW_LABEL bpf_htonl(0xfffff)
@@ -251,21 +249,6 @@ INLINE int send_behind_scout(struct __sk_buff *skb, struct scratch *scratch, str
 	return verdict;
 }
 
-/* A message that acknowledges new data is taken for an answer. Two ends that take turns have nothing
- * in flight for it to overtake. The frame has been parsed.
- */
-INLINE bool turns_to_small_answers(struct __sk_buff *skb, struct scratch *scratch, struct flow *flow)
-{
-	const struct tcp_header *tcp = inner_l4(scratch, ORIGINAL);
-	bool is_small_answer = skb->len < BULK_BYTES && tcp->flags & TCP_PSH && tcp->acknowledged != flow->acknowledged;
-
-	if (skb->len == scratch->inner.headers_end)
-		return false;
-	flow->acknowledged = tcp->acknowledged;
-	flow->small_answers = is_small_answer ? flow->small_answers + 1 : 0;
-	return flow->small_answers >= SMALL_ANSWERS_TO_LEAVE;
-}
-
 /* For a large frame, and for any frame of a flow that has had one. */
 GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flow *flow)
 {
@@ -287,10 +270,6 @@ GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flo
 	}
 	if (!flow && !(flow = add_flow(scout->flow_key)))
 		return TC_ACT_UNSPEC;
-	if (turns_to_small_answers(skb, scratch, flow)) {
-		flow->bulk_until = 0;
-		return TC_ACT_UNSPEC;
-	}
 	if (skb->gso_size)
 		flow->segment_size = skb->gso_size;
 	return send_behind_scout(skb, scratch, scout, flow, now);

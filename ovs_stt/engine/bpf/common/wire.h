@@ -71,10 +71,7 @@ struct tcp_header {
 			__be16 segment_offset;
 		};
 	};
-	union {
-		__be32 acknowledged;
-		__be32 frame_id;
-	};
+	__be32 frame_id;
 	__u8 data_offset;
 	__u8 flags;
 	__be16 window;
