@@ -65,7 +65,7 @@ def status_lines(report: Report) -> Iterator[str]:
         yield f"the last reload was refused: {report['reload_error']}"
     for switch in report["switches"]:
         name = f"host {switch['host']}" if switch["host"] else f"switch {switch['dpid']}"
-        yield from (f"{name}: {line}" for line in (*_notes(switch), *switch["problems"]))
+        yield from (f"{name}: {line}" for line in (*dict.fromkeys(_notes(switch)), *switch["problems"]))
     if is_healthy(report):
         yield "No problems."
 

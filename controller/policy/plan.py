@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,8 @@ from .problems import Kind, Problem, name_some
 MAX_PORTS_PER_NETWORK: Final = 1000
 # 00:00:5e:00:01:xx and 00:00:5e:00:02:xx (RFC 5798).
 _VRRP_PREFIXES: Final = (0x00005E0001, 0x00005E0002)
+# On the userspace datapath, the host's daemon adds such a port beside the STT port.
+_RECEIVING_PORT: Final = re.compile(r"sttrx[0-9]+_sys")
 
 
 class Sources(NamedTuple):
@@ -70,6 +73,10 @@ class Attached(NamedTuple):
     problems: list[Problem]
 
 
+def is_tunnel_port(host: Host, name: str) -> bool:
+    return name == host.stt_port or _RECEIVING_PORT.fullmatch(name) is not None
+
+
 def attach_ports(
     config: Config, host: Host, ports: Mapping[int, str], labels: Mapping[int, Label]
 ) -> Attached:
@@ -78,7 +85,7 @@ def attach_ports(
     problems = []
     members: dict[str, list[TenantPort]] = {}
     for number, name in sorted(ports.items()):
-        if name == host.stt_port:
+        if is_tunnel_port(host, name):
             continue
         label = labels.get(number, Label())
         entries = config.port_index.find(host.name, name)

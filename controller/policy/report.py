@@ -7,6 +7,7 @@ from typing import Any, Final
 
 from ..config import Address, Attachment, Config, Host, Network
 from ..openflow.messages import LOCAL_PORT
+from .plan import is_tunnel_port
 from .port_security import RULES, Offence
 from .shadows import Shadow
 from .site import HostState, Site
@@ -127,9 +128,10 @@ def _describe_switch(site: Site, state: HostState) -> Report:
 
 
 def _unassigned_ports(switch: Switch) -> list[str]:
-    plan = switch.plan
-    taken = {plan.stt_port, LOCAL_PORT, *(port.number for each in plan.networks for port in each.ports)}
-    return sorted(name for number, name in switch.ports.items() if plan.host and number not in taken)
+    host = switch.plan.host
+    taken = {LOCAL_PORT, *(port.number for network in switch.plan.networks for port in network.ports)}
+    others = (name for number, name in switch.ports.items() if number not in taken)
+    return sorted(name for name in others if host and not is_tunnel_port(host, name))
 
 
 def _describe_shadow(switch: Switch, shadow: Shadow) -> Report:

@@ -41,22 +41,21 @@ class Shadow(NamedTuple):
 
 def find_shadows() -> Conversation[list[Shadow]]:
     """Counts before it lists, since most switches have no other flows than ours."""
-    if not (yield from _find_shared([messages.ALL_TABLES])):
-        return []
+    counts = yield from _count_others([messages.ALL_TABLES, Table.CLASSIFY])
+    if counts.pop(messages.ALL_TABLES) > counts[Table.CLASSIFY]:
+        counts = yield from _count_others(list(Table))
     found: list[Shadow] = []
-    for table in (yield from _find_shared(list(Table))):
+    for table in (table for table, count in counts.items() if count > 0):
         found += _compare(list(messages.parse_flows((yield [messages.list_flows(0, 0, table)]))))
     return found
 
 
-def _find_shared(tables: Sequence[int]) -> Conversation[list[int]]:
-    """Returns those that hold flows of others."""
+def _count_others(tables: Sequence[int]) -> Conversation[dict[int, int]]:
+    """Returns how many flows of others each table holds."""
     owners = ((0, 0), (INSTALLED_COOKIE, ALL_OWNERS_MASK))
     replies = yield [messages.count_flows(*owner, table) for table in tables for owner in owners]
-    counts = [messages.parse_counts([reply])[1] for reply in replies]
-    return [
-        table for table, every, ours in zip(tables, counts[::2], counts[1::2], strict=False) if every > ours
-    ]
+    counts = (messages.parse_counts([reply])[1] for reply in replies)
+    return {table: next(counts, 0) - next(counts, 0) for table in tables}
 
 
 def _compare(flows: list[FlowEntry]) -> Iterator[Shadow]:

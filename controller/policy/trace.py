@@ -107,7 +107,7 @@ class Trace:
         host, _, switch, problems = states[host_name]
         if not (host and switch and switch.is_answering):
             cause = _first(problems, Kind.SWITCH_REFUSED) or _first(problems, Kind.NOT_CONNECTED)
-            raise _Failure(f"host {host_name}: {cause}")
+            raise _Failure(f"host {host_name} cannot be asked, though its old flows may still work: {cause}")
         if switch not in self._asked:
             self._asked.add(switch)
             switch.report_wanted(with_audit=True)

@@ -33,7 +33,6 @@ def test_a_broadcast_goes_once_to_each_host_and_no_further(site):
     assert not [packet for packet in from_b.frames() if packet.endswith(frame)]
 
 
-@pytest.mark.kernel_datapath
 def test_unicast_never_goes_from_a_tunnel_into_a_tunnel(site):
     on_c = new_mac()
     site.expect("c-red0", make_frame(on_c, BROADCAST), ["a-red0", "b-red0"])
@@ -91,7 +90,6 @@ def test_ports_come_and_go_and_an_unlisted_one_is_cut_off(site):
     site.expect("a-blue0", make_frame(new_mac(), mac), ["b-blue0", "c-blue0"])
 
 
-@pytest.mark.kernel_datapath
 def test_a_port_that_changes_network_gets_nothing_more_from_the_old_one(site):
     mac = new_mac()
     site.reload(WITH_STATUS.replace("c/red0", "c/red0, a/spare"))

@@ -111,5 +111,7 @@ def test_status_lists_ports_in_no_network_and_flows_that_shadow_ours(site):
     host.switch.ofctl("add-flow", "br0", "cookie=0x74,priority=45000,in_port=red0,actions=drop")
     (problem,) = site.problems("b", "flows_shadowed")
     assert "cookie=0x74" in host.run("sh", "-c", problem.split("`")[1].replace("BRIDGE", "br0")).stdout
+    host.switch.ofctl("add-flow", "br0", "cookie=0x75,table=205,priority=9,ip,actions=drop")
+    assert "table 205" in site.problems("b", "flows_shadowed")[1]
     host.switch.ofctl("del-flows", "br0", "cookie=0x70/0xfffffffffffffff0")
     assert not site.problems("b", "flows_shadowed")

@@ -37,7 +37,7 @@ def test_a_port_that_two_patterns_match_joins_neither_network():
 
 
 def test_no_pattern_takes_the_stt_port_or_the_port_of_the_bridge_itself():
-    ports = {1: "stt0", 2: "vm", LOCAL_PORT: "br0"}
+    ports = {1: "stt0", 2: "vm", 3: "sttrx61440_sys", LOCAL_PORT: "br0"}
     text = FILE.rpartition("  blue")[0]
     for entry, taken in [('"a/*"', ["vm"]), ("a/br0", ["br0"])]:
         assert attach(text.replace("a/red0", entry), ports) == ({"red": taken}, [])
