@@ -67,7 +67,6 @@ def test_the_bridge_of_another_controller_and_a_chosen_value_are_left_alone(site
     switch.vsctl("del-br", "other", "--", "set-fail-mode", "br0", "secure")
 
 
-@pytest.mark.kernel_datapath
 def test_a_bridge_that_takes_another_hosts_dpid_gets_nothing(site):
     stranger = site.hosts["c"].switch
     site.controller.reload(WITH_STATUS.replace(", c/red0", "").replace("  c:", "  #"))
@@ -105,7 +104,7 @@ def test_a_switch_at_a_new_address_keeps_its_flows_until_the_file_names_that(sit
 
 @pytest.mark.parametrize(
     "restarts",
-    [pytest.param(False, marks=pytest.mark.kernel_datapath), pytest.param(True, marks=pytest.mark.optin)],
+    [False, pytest.param(True, marks=pytest.mark.optin)],
     ids=["reload", "restart"],
 )
 def test_a_key_that_moves_joins_no_tenants_while_a_host_is_cut_off(site, restarts):

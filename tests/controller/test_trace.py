@@ -2,8 +2,6 @@
 
 import json
 
-import pytest
-
 from tests.controller.site import BROADCAST, WITH_STATUS, make_frame, new_mac
 from tests.support import wait_until
 
@@ -18,7 +16,6 @@ def failure(site, one, other):
     return f"{report['steps'][-1]['step']}: {report['reason']}"
 
 
-@pytest.mark.kernel_datapath
 def test_ports_that_can_talk_and_no_tenant_sees_the_probes(site):
     with site.watching() as received:
         result = site.hosts["a"].stt("controller", "--trace", "a/blue0", "b/blue0")
