@@ -8,6 +8,7 @@ be made before any of our code runs.
 from __future__ import annotations
 
 import importlib
+import re
 import socket
 import sys
 from collections.abc import Callable
@@ -99,4 +100,6 @@ def hang_up(datapath: Any) -> None:
 
 
 def port_names(datapath: Any) -> dict[int, str]:
-    return {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}
+    """Without the daemon's hidden receivers: all tenants' frames pass those, so no pattern may claim one."""
+    names = {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}
+    return {number: name for number, name in names.items() if not re.fullmatch(r"sttrx\d+_sys", name)}

@@ -122,7 +122,7 @@ def test_a_missing_rundir_too_deep_for_a_socket_address(host):
     assert host.run("ovs-appctl", "-t", "ovs-stt", "version").stdout.startswith("ovs-stt ")
     host.run("ovs-appctl", "-t", "ovs-stt", "exit")
     assert host.daemon.process.wait() == 0
-    assert files(rundir) == []
+    assert not rundir.exists()
 
 
 def test_systemd_hears_of_readiness_and_health(host):
