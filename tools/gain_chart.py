@@ -31,6 +31,7 @@ def gain_chart(rows: Mapping[str, Result]) -> str:
         f'<text x="20" y="54" font-size="12" {FAINT}>'
         "Both hosts, on Open vSwitch's kernel datapath. Counted in an emulator: no NIC's throughput.</text>",
         *_axes(highest),
+        f'<rect x="{_LEFT}" y="{_TOP + 4}" width="220" height="{18 * len(lines) + 6}" fill="#ffffff"/>',
     ]
     for place, ((contender, nic), gains) in enumerate(lines.items()):
         name, colour = _LINES[contender]
