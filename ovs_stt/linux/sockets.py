@@ -1,6 +1,5 @@
 """What Python's `socket` lacks of Linux: constants, credentials, dual-stack sockets, device names."""
 
-import ctypes
 import re
 import socket
 import struct
@@ -10,9 +9,6 @@ ETH_P_ALL: Final = 0x0003
 SO_ATTACH_FILTER: Final = 26
 SO_RCVBUFFORCE: Final = 33
 SO_ATTACH_BPF: Final = 50
-_SO_ATTACH_REUSEPORT_CBPF: Final = 51
-# Classic BPF: "return 1".
-_RETURN_ONE: Final = struct.pack("HBBI", 0x06, 0, 0, 1)
 
 _DEVICE_NAME: Final = re.compile(r"(?!\.\.?$|all$|default$)[^\s/:%]+")
 
@@ -34,14 +30,6 @@ def wildcard_socket(kind: socket.SocketKind) -> socket.socket:
     sock = socket.socket(socket.AF_INET6, kind)
     sock.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_V6ONLY, 0)
     return sock
-
-
-def prefer_second_socket(listener: socket.socket) -> None:
-    """While two sockets share this one's port by SO_REUSEPORT, the later one gets every packet."""
-    program = ctypes.create_string_buffer(_RETURN_ONE)
-    listener.setsockopt(
-        socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, struct.pack("HP", 1, ctypes.addressof(program))
-    )
 
 
 def is_udp_port_free(number: int) -> bool:

@@ -7,7 +7,9 @@ segment from drawing a reset, and hears the firewall's verdicts (bpf/receive/fir
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import socket
+import struct
 import threading
 from collections import Counter
 from typing import Final
@@ -15,10 +17,21 @@ from typing import Final
 from ovs_stt.engine.tables.bpf_object import BpfObject
 from ovs_stt.engine.tables.layout import FIRST
 from ovs_stt.errors import SttError
-from ovs_stt.linux.sockets import SO_ATTACH_BPF, prefer_second_socket, wildcard_socket
+from ovs_stt.linux.sockets import SO_ATTACH_BPF, wildcard_socket
 
 # By this the programs tell our sockets from another program's.
 LISTENER_MARK: Final = 0x73747404
+_SO_ATTACH_REUSEPORT_CBPF: Final = 51
+# Classic BPF: "return 1".
+_RETURN_ONE: Final = struct.pack("HBBI", 0x06, 0, 0, 1)
+
+
+def _prefer_second_socket(listener: socket.socket) -> None:
+    """While two sockets share this one's port by SO_REUSEPORT, the later one gets every packet."""
+    program = ctypes.create_string_buffer(_RETURN_ONE)
+    listener.setsockopt(
+        socket.SOL_SOCKET, _SO_ATTACH_REUSEPORT_CBPF, struct.pack("HP", 1, ctypes.addressof(program))
+    )
 
 
 class Listeners:
@@ -93,7 +106,7 @@ class Listeners:
                 listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_BPF, self._filter)
                 listener.bind(("", number))
                 listener.listen(0)
-                prefer_second_socket(listener)
+                _prefer_second_socket(listener)
             except OSError as error:
                 raise SttError(
                     f"cannot take TCP port {number} ({error.strerror}): stop the program that "
