@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from ovs_stt import __version__
+from ovs_stt.lab import STT_COMMAND
 from tests.packaging import built
 from tests.packaging.containers import CAPABILITIES, POD, Node, arguments_on, assert_confined
 from tests.packaging.licences import missing_licences
@@ -33,9 +34,9 @@ exec sleep infinity
 
 
 @pytest.fixture
-def make_nodes():
+def make_node():
     with ExitStack() as stack:
-        yield lambda lab: [stack.enter_context(Node(host)) for host in lab.hosts]
+        yield lambda host: stack.enter_context(Node(host))
 
 
 def test_it_is_small_and_has_the_licences_and_no_compiler():
@@ -60,13 +61,13 @@ def test_the_pod_asks_for_nothing_more_than_these_tests_give():
     }
 
 
-def test_under_containerd_it_accelerates_survives_a_kill_and_leaves_nothing(make_lab, make_nodes):
+def test_under_containerd_it_accelerates_survives_a_kill_and_leaves_nothing(make_lab, make_node):
     archive, lab = built.image("amd64"), make_lab()
     a, b = lab.hosts
     route = (a, a, b, "10.244.2.0")
     imitate_flannel(a, b)
     before = attachments(a)
-    node, peer = make_nodes(lab)
+    node, peer = map(make_node, lab.hosts)
     for each in (node, peer):
         each.start_containerd()
         each.run("ctr", "image", "import", archive)
@@ -103,34 +104,38 @@ def test_under_containerd_it_accelerates_survives_a_kill_and_leaves_nothing(make
         pytest.param("arm64", marks=[*on_platforms, pytest.mark.guest("13-arm64")]),
     ],
 )
-def test_it_accelerates_an_open_vswitch_in_another_container(make_lab, make_nodes, architecture):
+def test_it_accelerates_an_open_vswitch_in_another_container(make_lab, make_node, architecture):
     assert platform.machine() == {"amd64": "x86_64", "arm64": "aarch64"}[architecture]
     Path("/etc/resolv.conf").touch()  # The guest has none, and `ctr` lends it to each container.
     lab = make_lab(nics=emulated_nics("virtio-net"))
-    nodes = make_nodes(lab)
-
-    def set_up(host):
-        node = nodes[host.number - 1]
-        tenant = host.add_tenant("red", f"10.0.0.{host.number}/24", bridge=None, mtu=1400)
-        node.start_containerd()
-        node.run("sh", "-ec", "mkdir /run/switch; mount --bind / /run/switch")
-        options = ["--privileged", "--rootfs", "/run/switch", "switch"]
-        switch = node.run_container("switch", *options, "sh", "-ec", _SWITCH, f"192.0.2.{3 - host.number}")
-        switch.wait_for_output("ready", 5 * PATIENCE)
-        return tenant, attachments(host)
-
-    (near, before), (far, _) = lab.each(set_up)
+    a, b = lab.hosts
+    node = make_node(a)
+    near = a.add_tenant("red", "10.0.0.1/24", bridge=None, mtu=1400)
+    node.start_containerd()
+    node.run("sh", "-ec", "mkdir /run/switch; mount --bind / /run/switch")
+    options = ["--privileged", "--env=PATH=/usr/sbin:/usr/bin", "--rootfs", "/run/switch", "switch"]
+    switch = node.run_container("switch", *options, "sh", "-ec", _SWITCH, b.address)
+    # Containers are slow to start in a guest, so the peer has none.
+    b.switch.start("system", relay=False)
+    b.switch.add_bridge()
+    b.switch.add_port("br0", "g0", "type=geneve", f"options:remote_ip={a.address}", "options:key=7")
+    far = b.add_tenant("red", "10.0.0.2/24", mtu=1400)
+    switch.wait_for_output("ready", 5 * PATIENCE)
     ping(near, far.address)
-    containers = [node.run_like_the_pod(built.image_files(architecture)) for node in nodes]
-    for container in containers:
-        container.wait_for_output("is ready", 5 * PATIENCE)
-    await_stt(lab.hosts[0], near, far, far.address)
-    assert_confined(nodes[0].find_process("run"))
+    before = attachments(a)
 
-    nodes[0].signal("SIGTERM")
-    assert containers[0].wait(PATIENCE) == 0
-    assert attachments(lab.hosts[0]) == before
-    assert share_of_stt(lab.hosts[0], near, far, far.address) < 0.01
+    container = node.run_like_the_pod(built.image_files(architecture))
+    peer = b.spawn(*STT_COMMAND, *arguments_on(b))
+    for daemon in (container, peer):
+        daemon.wait_for_output("is ready", 5 * PATIENCE)
+    await_stt(a, near, far, far.address)
+    await_stt(b, near, far, far.address)
+    assert_confined(node.find_process("run"))
+
+    node.signal("SIGTERM")
+    assert container.wait(PATIENCE) == 0
+    assert attachments(a) == before
+    assert share_of_stt(a, near, far, far.address) < 0.01
 
 
 def start_docker(node):
@@ -154,12 +159,12 @@ def start_podman(_):
 @pytest.mark.parametrize(
     "start", [pytest.param(each, marks=on_platforms) for each in (start_docker, start_podman)]
 )
-def test_the_manuals_command_works(make_lab, make_nodes, start):
+def test_the_manuals_command_works(make_lab, make_node, start):
     archive, lab = built.image("amd64"), make_lab()
     a, b = lab.hosts
     imitate_flannel(a, b)
     before = attachments(a)
-    node, _ = make_nodes(lab)
+    node = make_node(a)
     program, options = start(node)
     node.run(*program, "load", "--input", archive)
     options += ["--name=ovs-stt", "--network=host", "--read-only", "--tmpfs=/run", "--cap-drop=ALL"]
