@@ -8,7 +8,6 @@ be made before any of our code runs.
 from __future__ import annotations
 
 import importlib
-import re
 import socket
 import sys
 from collections.abc import Callable
@@ -69,8 +68,9 @@ def patch_framework(serve_forever: Callable[[], None]) -> None:
     _ofproto_parser.register_msg_parser(messages.VERSION)(_parse)
     if IS_RYU:
         # Ryu's REST app has no working text form for these actions, and falls back to a `data` attribute
-        # that they lack. It could then list no flow of a switch that holds ours.
-        for action in (_parser.NXActionResubmitTable, _parser.NXActionRegLoad):
+        # that they lack. It could then list no flow of a switch that holds ours or the daemon's.
+        for name in ("ResubmitTable", "RegLoad", "StackPush", "StackPop"):
+            action = getattr(_parser, f"NXAction{name}")
             action.data = property(lambda action: bytes(action.serialize_body()))
 
 
@@ -100,6 +100,4 @@ def hang_up(datapath: Any) -> None:
 
 
 def port_names(datapath: Any) -> dict[int, str]:
-    """Without the daemon's hidden receivers: all tenants' frames pass those, so no pattern may claim one."""
-    names = {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}
-    return {number: name for number, name in names.items() if not re.fullmatch(r"sttrx\d+_sys", name)}
+    return {number: port.name.decode(errors="replace") for number, port in datapath.ports.copy().items()}
