@@ -19,7 +19,7 @@ from tests.support import exchange_tcp, ping, released
 pytestmark = pytest.mark.timeout(600)  # pip downloads the dependencies.
 
 CHECKOUT = Path(__file__).parents[2]
-ENGINE_OBJECT = "ovs_stt/engine/bpf/engine.o"
+OBJECTS = {"ovs_stt/engine/bpf/engine.o", "ovs_stt/engine/bpf/accelerator.o"}
 IMPORT_EVERY_COMMAND = """
 import importlib, pkgutil, sys, ovs_stt
 assert ovs_stt.__file__.startswith(sys.prefix), ovs_stt.__file__
@@ -75,12 +75,12 @@ def without_compiler(tmp_path_factory):
     return {**os.environ, "PATH": str(folder)}
 
 
-def test_wheel_holds_every_source_file_and_the_compiled_engine(repository, distributions):
+def test_wheel_holds_every_source_file_and_the_compiled_programs(repository, distributions):
     sources = run("git", "-C", repository, "ls-files", "ovs_stt", "controller").splitlines()
     expected = {f"ovs_stt_{name}" if name.startswith("controller/") else name for name in sources}
     with zipfile.ZipFile(distributions["wheel"]) as wheel:
-        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == {*expected, ENGINE_OBJECT}
-        assert wheel.read(ENGINE_OBJECT).startswith(b"\x7fELF")
+        assert {name for name in wheel.namelist() if ".dist-info/" not in name} == expected | OBJECTS
+        assert all(wheel.read(name).startswith(b"\x7fELF") for name in OBJECTS)
 
 
 def test_sdist_holds_no_binary(distributions):
