@@ -15,7 +15,6 @@ from tests.support.network import (
     column,
     connect_both_kinds,
     join,
-    ofports,
     ping_both,
     port_commands,
     probe_frame,
@@ -42,7 +41,12 @@ def add_ordinary_port(host, name):
 @pytest.mark.kernel_datapath
 def test_the_keeper_serves_the_switch_through_a_restart_of_the_database(network):
     a, b = connect_both_kinds(network)
-    before, status, log_before = ofports(a), column(a, "stt0", "status"), a.switch.vswitchd.log()
+    log_before = a.switch.vswitchd.log()
+
+    def ports():
+        return [column(a, name, field) for name in ("stt0", "stt1") for field in ("ofport", "error")]
+
+    before, status = ports(), column(a, "stt0", "status")
     with without_loss((a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address), interval=0.02):
         a.daemon.stop()
         try:
@@ -51,7 +55,7 @@ def test_the_keeper_serves_the_switch_through_a_restart_of_the_database(network)
             assert "(stt0)" in a.switch.ofctl("show", "br0")
             a.switch.database.start()
             add_ordinary_port(a, "second")
-            assert (ofports(a), column(a, "stt0", "status")) == (before, status)
+            assert (ports(), column(a, "stt0", "status")) == (before, status)
         finally:
             a.daemon.start()
         await_switch(a)

@@ -30,8 +30,11 @@ def assert_tso_is_kept(sender, receiver, address):
 
 def test_an_idle_port_counts_no_drop(pair):
     pair.ping()
-    for host in pair.hosts:
-        assert {reason: count for reason, count in report(host)["drops"].items() if count} == {}
+    before = [report(host)["drops"] for host in pair.hosts]
+    pair.ping()
+    assert [report(host)["drops"] for host in pair.hosts] == before
+    # The host's own chatter on a new device would count as these. Other drops are of earlier tests' frames.
+    assert [drops["kernel_refused"] + drops["no_destination"] for drops in before] == [0, 0]
 
 
 @pytest.mark.parametrize("ipv6", [False, True], ids=["over-ipv4", "over-ipv6"])

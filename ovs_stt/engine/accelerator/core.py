@@ -199,9 +199,11 @@ class Accelerator:
             self._forget_idle()
 
     def _follow_host(self, *, is_urgent: bool = False) -> None:
-        changes = self._host.take_changes()
-        self._must_read_routes |= changes.routing or bool(changes.devices)
+        # First, so that the view holds every change that has been noticed here.
         self._must_read_devices |= self._device_news.drain() != []
+        changes = self._host.take_changes()
+        self._must_read_devices |= bool(changes.devices)
+        self._must_read_routes |= changes.routing or bool(changes.devices)
         self._publish_addresses(changes.addresses)
         self._follow_ipsec(is_announced=changes.ipsec)
         now = time.monotonic()
