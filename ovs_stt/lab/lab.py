@@ -108,12 +108,14 @@ class Lab:
 
     def lend(self, nic: str, host: Host, device: str) -> None:
         """Move a NIC of this machine into a host, under the name `device`, until the lab closes."""
+        mtu = Path("/sys/class/net", nic, "mtu").read_text().strip()
 
         def take_back() -> None:
             # If this fails, the kernel returns the NIC when the namespace goes, under another name.
             with suppress(CommandError):
                 host.ip(
-                    f"link set dev {device} down", f"link set dev {device} netns {os.getpid()} name {nic}"
+                    f"link set dev {device} down mtu {mtu}",
+                    f"link set dev {device} netns {os.getpid()} name {nic}",
                 )
 
         run_command([find_tool("ip"), "link", "set", "dev", nic, "netns", host.netns, "name", device])

@@ -18,7 +18,7 @@ from tests.support.network import probe_frame, send_stt
 def test_one_port_too_many_is_refused_until_another_goes(engine):
     # Backing ports, which need no device each.
     *ports, last = (
-        PortSpec(f"p{key}", "ovs", backing(1 + key), FLOW, in_key=key) for key in range(MAX_PORTS + 1)
+        PortSpec(f"p{key}", "ovs", backing(1 + key, False), FLOW, in_key=key) for key in range(MAX_PORTS + 1)
     )
     assert engine.set_ports(ports) == {}
     with pytest.raises(SttError, match="limit of 4096 STT ports"):
