@@ -38,7 +38,6 @@ def add_ordinary_port(host, name):
     assert f"({name})" in host.switch.ofctl("show", "br0")
 
 
-@pytest.mark.kernel_datapath
 def test_the_keeper_serves_the_switch_through_a_restart_of_the_database(network):
     a, b = connect_both_kinds(network)
     log_before = a.switch.vswitchd.log()

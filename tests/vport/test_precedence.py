@@ -86,7 +86,6 @@ def test_two_ports_swap_keys(network):
     assert (probe_from(a.red, "red").key, probe_from(a.blue, "blue").key) == (2, 1)
 
 
-@pytest.mark.kernel_datapath
 def test_a_live_port_changes_kind_and_type_and_keeps_its_ofport(network):
     a, b, _ = network.hosts
     before = devices(a)

@@ -420,10 +420,7 @@ def cases():
         if situation not in IN_GUEST_ONLY:
             yield pytest.param("here", situation, id=situation.__name__)
     for situation in EXPECTED:
-        is_quick = (
-            situation in IN_GUEST_ONLY or "filter" in situation.__name__ or "ingress" in situation.__name__
-        )
-        marks = [pytest.mark.guest, *[pytest.mark.optin] * (not is_quick)]
+        marks = [pytest.mark.guest, pytest.mark.optin]
         yield pytest.param("guest", situation, id=f"guest-{situation.__name__}", marks=marks)
 
 
