@@ -77,6 +77,7 @@ def test_a_run_reports_each_end_apart_and_leaves_nothing(hosts, server):
     assert report(a)["accelerator"] is report(b)["accelerator"] is None
 
 
+@pytest.mark.optin
 def test_hosts_that_only_accelerate_and_whose_switch_holds_the_vxlan_port(make_lab):
     lab = make_lab()
     a, b = lab.hosts

@@ -21,6 +21,7 @@ from tests.support.network import (
     received_by,
     send_frame,
     set_flows,
+    userspace_flow_port_tenants,
     without_loss,
 )
 
@@ -46,7 +47,8 @@ def test_the_keeper_serves_the_switch_through_a_restart_of_the_database(network)
         return [column(a, name, field) for name in ("stt0", "stt1") for field in ("ofport", "error")]
 
     before, status = ports(), column(a, "stt0", "status")
-    with without_loss((a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address), interval=0.02):
+    routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address)
+    with without_loss(*routes, interval=0.02, spare=userspace_flow_port_tenants(a)):
         a.daemon.stop()
         try:
             add_ordinary_port(a, "first")

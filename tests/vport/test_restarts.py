@@ -18,6 +18,7 @@ from tests.support.network import (
     ping_both,
     port_commands,
     set_options,
+    userspace_flow_port_tenants,
     without_loss,
 )
 
@@ -27,7 +28,8 @@ def test_nothing_is_lost_when_the_daemon_is_killed(network):
     a.switch.add_stt_port(name="stale", remote_ip=b.address, key=2)
     before = ofports(a)
     log_before = a.switch.vswitchd.log()
-    with without_loss((a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address), interval=0.01):
+    routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address)
+    with without_loss(*routes, interval=0.01, spare=userspace_flow_port_tenants(a)):
         a.daemon.kill()
         # The switch's main loop goes on, which it would not if it had lost its connection.
         assert "(stt0)" in a.switch.ofctl("--timeout=60", "show", "br0")

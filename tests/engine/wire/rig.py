@@ -152,6 +152,10 @@ class Rig:
             wait = 2_000_000 if profile in ("wire", "split") else 0
             self.host.run("sh", "-c", f"echo {wait} > /sys/class/net/eth0/gro_flush_timeout")
             self.link = profile
+            # The daemon may judge the peers anew, and a segment that waits for it would come late.
+            self.forget_counts()
+            self._arrivals_after(lambda: None)
+            self.forget_counts()
 
     @contextmanager
     def link_mtu(self, mtu):
