@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ping, released, report, wait_until
+from tests.support import BOTH_DATAPATHS, ping, released, report, wait_until
 from tests.support.network import (
     WIDE_KEY,
     Network,
@@ -48,6 +48,7 @@ def is_upgraded(host):
 
 @pytest.mark.usefixtures("released_version")
 @pytest.mark.timeout(600)
+@pytest.mark.parametrize("datapath", BOTH_DATAPATHS)
 def test_an_upgrade_loses_no_ping_port_or_counter(make_lab, datapath):
     lab = make_lab()
     for host in lab.hosts:
