@@ -25,12 +25,11 @@ CATCHER: Final = "stta_catch"
 SKIPPER: Final = "stta_skip"
 
 _PREFIX, _ENGINES_PREFIX = "stta_", "stt_"
-_SIDES: Final = {tc.Hook.INGRESS: libbpf.TCX_INGRESS, tc.Hook.EGRESS: libbpf.TCX_EGRESS}
 _HANDLE: Final = 0x7481
 _LAST_PRIORITY: Final = 0xFFFF
 # Without CAP_SYS_ADMIN nobody can read a tcx program's name. So the device gets an alternative name that
 # holds the receiver's ID, for the next daemon.
-_ALTERNATIVE_NAME: Final = re.compile(r"ovs-stt\.\d+\.(\d+)")
+_ALTERNATIVE_NAME: Final = re.compile(r"ovs-stt\.\d+\.\d+")
 
 
 class Place(NamedTuple):
@@ -80,18 +79,18 @@ class Hooks:
 
     def tcx_chains(self) -> dict[Place, list[int] | None]:
         """The kernel announces no change of these, so the caller compares them from time to time."""
-        return {each: libbpf.tcx_programs(each.ifindex, _SIDES[each.hook]) for each in self.places}
+        return {each: libbpf.tcx_programs(each.ifindex, each.hook.tcx_side) for each in self.places}
 
     def neighbours(self, ifindex: int, hook: tc.Hook) -> list[str]:
         """The names of other software's programs and filters."""
-        chain = libbpf.tcx_programs(ifindex, _SIDES[hook]) or []
+        chain = libbpf.tcx_programs(ifindex, hook.tcx_side) or []
         names = [_program_name(each) for each in chain if each not in self._ids.values()]
         names += [each.name or f"a {each.kind} filter" for each in self.qdiscs.filters(ifindex, hook)]
         return list(dict.fromkeys(filter(_is_foreign, names)))
 
     def keep(self, place: Place) -> Reason | None:
         """Attaches the program, or moves it back to its place. Returns why it cannot."""
-        chain = libbpf.tcx_programs(place.ifindex, _SIDES[place.hook])
+        chain = libbpf.tcx_programs(place.ifindex, place.hook.tcx_side)
         filters = self.qdiscs.filters(place.ifindex, place.hook)
         own_filter = next((each for each in filters if each.name == place.program), None)
         if place in self.places and not own_filter and self._ids[place.program] not in (chain or ()):
@@ -132,7 +131,7 @@ class Hooks:
         return f"ovs-stt.{ifindex}.{self._ids[RECEIVER]}"
 
     def _attach_by_tcx(self, place: Place) -> None:
-        side, fd = _SIDES[place.hook], self._programs[place.program]
+        side, fd = place.hook.tcx_side, self._programs[place.program]
         if place.program == RECEIVER:
             self.places[place] = None
             links.add_alternative_name(self._netlink, place.ifindex, self._alternative_name(place.ifindex))

@@ -12,6 +12,7 @@ from typing import Final, NamedTuple
 
 from ovs_stt.engine.accelerator.layout import ETHERTYPES, Way
 from ovs_stt.engine.spec import DEFAULT_DST_PORT
+from ovs_stt.linux.sockets import SO_ATTACH_BPF
 from ovs_stt.linux.view import HostView
 from ovs_stt.protocol import FrameHeader, Marking, OverlayKind, checksum
 
@@ -30,7 +31,6 @@ _TCP_LENGTH, _ACK_AND_PUSH = 5 << 4, 0x18
 _IPV4: Final = struct.Struct("!BBH2xHBB")
 _IPV6: Final = struct.Struct("!IHBB")
 _DONT_FRAGMENT: Final = 0x4000
-_SO_ATTACH_BPF: Final = 50
 
 
 class Type(enum.IntEnum):
@@ -107,7 +107,7 @@ def _listen(sockets: contextlib.ExitStack, family: int, filter_fd: int) -> int:
         if error.errno == errno.EAFNOSUPPORT:
             return 0
         raise
-    listener.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_BPF, filter_fd)
+    listener.setsockopt(socket.SOL_SOCKET, SO_ATTACH_BPF, filter_fd)
     # Otherwise NAT's input hook takes a steered packet off the socket again.
     listener.setsockopt(socket.SOL_IP, socket.IP_TRANSPARENT, 1)
     listener.listen()
