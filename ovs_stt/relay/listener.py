@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Final
 
 from ovs_stt.errors import SttError
-from ovs_stt.ovs.rundir import DATABASE_SOCKET, RELAY_SOCKET, listen, relay_is_served
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, RELAY_SOCKET, listen
 from ovs_stt.relay.keeper_process import lead_to_database
 
 # From linux/inotify.h, for which the standard library has nothing.
@@ -58,8 +58,6 @@ class Listener:
         self._path = rundir / RELAY_SOCKET
         self._database = rundir / DATABASE_SOCKET
         self.replaced_link = self._path.is_symlink()
-        if relay_is_served(rundir):
-            raise SttError(f"another relay is serving {self._path}; stop that `ovs-stt run` first")
         try:
             with contextlib.ExitStack() as undo:
                 self.socket = undo.enter_context(listen(self._path))

@@ -15,7 +15,7 @@ from ovs_stt.errors import Fault, FaultCode, SttError
 from ovs_stt.linux.sockets import credentials
 from ovs_stt.ovs.client import connect_to_database_server, connect_to_switch
 from ovs_stt.ovs.jsonrpc import MAX_MESSAGE_BYTES, Framer, ProtocolError
-from ovs_stt.ovs.rundir import DATABASE_SOCKET, connect, is_listening
+from ovs_stt.ovs.rundir import DATABASE_SOCKET, RELAY_SOCKET, connect, is_listening, relay_is_served
 from ovs_stt.relay import saved_plan
 from ovs_stt.relay.keeper import Keeper, take_over
 from ovs_stt.relay.listener import Listener, accept
@@ -236,10 +236,16 @@ class Relay:
     @contextlib.asynccontextmanager
     async def serving(self, keep_switch: bool = True) -> AsyncIterator[None]:
         """With `keep_switch`, the switch's connection stays open afterwards, for the next daemon."""
+        if relay_is_served(self.rundir):
+            raise SttError(
+                f"another relay is serving {self.rundir / RELAY_SOCKET}; stop that `ovs-stt run` first"
+            )
+        # The keeper must end first: it takes a socket that is not yet listening for a dead daemon's.
+        handover = await asyncio.to_thread(take_over, self.rundir)
         listener = self.listener = Listener(self.rundir)
         accepting = None
         try:
-            if handover := await asyncio.to_thread(take_over, self.rundir):
+            if handover:
                 _log.info("resuming the connection that ovs-vswitchd had with the last daemon")
                 self._saved_plan = handover.plan
                 self._connections.append(_Connection(self, handover.switch, resumed=True))

@@ -7,6 +7,7 @@ import signal
 import socket
 import stat
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -252,4 +253,14 @@ def test_a_stop_in_the_middle_of_a_message_costs_the_switch_no_connection(host, 
     host.adapter.close()
     with host.entered():
         host.adapter.start()
+    assert_switch_is_served(host)
+
+
+def test_the_last_keeper_does_not_replace_the_socket_of_a_daemon_that_starts_slowly(host, monkeypatch):
+    listen = socket.socket.listen
+    monkeypatch.setattr(socket.socket, "listen", lambda *arguments: time.sleep(0.2) or listen(*arguments))
+    host.adapter.close()
+    with host.entered():
+        host.adapter.start()
+    assert stat.S_ISSOCK((host.rundir / "stt.sock").lstat().st_mode)
     assert_switch_is_served(host)
