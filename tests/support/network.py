@@ -230,13 +230,14 @@ def lost_pings(process):
     return set(range(1, sent - 10)) - answered
 
 
-def userspace_flow_port_tenants(host):
-    """A known fault: on a busy host, such a port can lose one frame when a daemon starts."""
-    return [host.blue] if host.switch.datapath == "netdev" else []
+def routes_that_outlast_new_devices(a, b):
+    """Of `connect_both_kinds`. OVS's userspace tunnels, Geneve too, can lose a frame when a device comes."""
+    fixed, flow = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address)
+    return [fixed] if a.switch.datapath == "netdev" else [fixed, flow]
 
 
 @contextmanager
-def without_loss(*routes, interval, spare=()):
+def without_loss(*routes, interval):
     """Pings and TCP go over each (client, server, address) throughout the block, and must all arrive."""
     # More would leave an emulated CPU no time for the block itself.
     interval, pause = (max(interval, 0.2), 5) if IN_GUEST else (interval, 0.5)
@@ -258,7 +259,4 @@ def without_loss(*routes, interval, spare=()):
             done.set()
         transfers.result()
     lost = [lost_pings(process) for process in pings]
-    # The clients in `spare` may each lose one ping.
-    allowed = [int(client in spare) for client, _, _ in routes]
-    excess = [gaps for gaps, most in zip(lost, allowed, strict=True) if len(gaps) > most]
-    assert not excess, f"lost pings, by route: {lost}"
+    assert not any(lost), f"lost pings, by route: {lost}"

@@ -19,9 +19,9 @@ from tests.support.network import (
     port_commands,
     probe_frame,
     received_by,
+    routes_that_outlast_new_devices,
     send_frame,
     set_flows,
-    userspace_flow_port_tenants,
     without_loss,
 )
 
@@ -47,8 +47,7 @@ def test_the_keeper_serves_the_switch_through_a_restart_of_the_database(network)
         return [column(a, name, field) for name in ("stt0", "stt1") for field in ("ofport", "error")]
 
     before, status = ports(), column(a, "stt0", "status")
-    routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address)
-    with without_loss(*routes, interval=0.02, spare=userspace_flow_port_tenants(a)):
+    with without_loss(*routes_that_outlast_new_devices(a, b), interval=0.02):
         a.daemon.stop()
         try:
             add_ordinary_port(a, "first")

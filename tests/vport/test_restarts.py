@@ -17,8 +17,8 @@ from tests.support.network import (
     ofports,
     ping_both,
     port_commands,
+    routes_that_outlast_new_devices,
     set_options,
-    userspace_flow_port_tenants,
     without_loss,
 )
 
@@ -28,8 +28,7 @@ def test_nothing_is_lost_when_the_daemon_is_killed(network):
     a.switch.add_stt_port(name="stale", remote_ip=b.address, key=2)
     before = ofports(a)
     log_before = a.switch.vswitchd.log()
-    routes = (a.red, b.red, b.red.address), (a.blue, b.blue, b.blue.address)
-    with without_loss(*routes, interval=0.01, spare=userspace_flow_port_tenants(a)):
+    with without_loss(*routes_that_outlast_new_devices(a, b), interval=0.01):
         a.daemon.kill()
         # The switch's main loop goes on, which it would not if it had lost its connection.
         assert "(stt0)" in a.switch.ofctl("--timeout=60", "show", "br0")
@@ -42,6 +41,17 @@ def test_nothing_is_lost_when_the_daemon_is_killed(network):
     assert "stt.sock" not in log
     assert [port["name"] for port in report(a)["ports"]] == ["fresh", "stt0", "stt1"]
     assert "stale" not in devices(a)
+
+
+@pytest.mark.parametrize("end", ["stop", "kill"])
+def test_a_flow_port_loses_nothing_in_a_restart_of_the_daemon_and_the_database(network, end):
+    a, b = connect_both_kinds(network)
+    with without_loss((a.blue, b.blue, b.blue.address), interval=0.005):
+        getattr(a.daemon, end)()
+        a.switch.database.kill()
+        a.switch.database.start()
+        a.daemon.start()
+        await_switch(a)
 
 
 def test_the_switch_goes_on_reporting_to_a_new_daemon(make_lab):
