@@ -44,8 +44,9 @@ def read_fields(path, *fields, where="", options=()):
 
 def is_firewall_syn(frame):
     """The engine shows these to its own host's firewall. They are never on the wire."""
-    tcp = frame[-20:]
-    return len(frame) in (40, 54, 60, 74) and tcp[:2] == b"\xbf\xff" and tcp[12:14] == b"\x50\x02"
+    # With or without an Ethernet header. Behind the SYN may be the rest of the segment that it was made of.
+    tcp_headers = (frame[start:][:20] for start in (20, 34, 40, 54))
+    return any(tcp[:2] == b"\xbf\xff" and tcp[12:16] == b"\x50\x02\xff\xff" for tcp in tcp_headers)
 
 
 class Capture:

@@ -18,4 +18,8 @@ def lab(make_lab):
 
 @pytest.fixture(scope="module")
 def shared_lab(make_module_lab):
-    return _accelerated(make_module_lab, middle=True, profile="wire")
+    """The same, and its network loses nothing."""
+    lab = _accelerated(make_module_lab, middle=True, profile="wire")
+    # A veth with GRO queues 256 packets and drops the rest, so TCP must have fewer under way.
+    lab.each(lambda host: host.sysctl({"net.ipv4.tcp_rmem": "4096 131072 131072"}))
+    return lab

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.guest
 
 FULL_FRAME = 1514
 ETHERNET_HEADER = 14
+IP_AND_TCP_HEADERS = 40
 STT_HEADER = 18
 CHECKSUM_PARTIAL = 0x02
 
@@ -22,8 +23,9 @@ def frames_cut_by_nic(host):
 
 
 def segments(capture):
-    """Parsing fails on a bad outer checksum."""
-    return [Segment.parse(frame[ETHERNET_HEADER:]) for frame in capture.frames()]
+    """Parsing fails on a bad outer checksum. QEMU adds an empty segment to a frame that fills its last."""
+    packets = (frame[ETHERNET_HEADER:] for frame in capture.frames())
+    return [Segment.parse(packet) for packet in packets if int.from_bytes(packet[2:4]) > IP_AND_TCP_HEADERS]
 
 
 @pytest.mark.parametrize("receive_offloads", [True, False], ids=["gro", "no-rx-offload"])
