@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from contextlib import contextmanager
 
 import pytest
@@ -42,6 +43,33 @@ def another_tunnel(lab, settings, ipv6=False):
         yield
     finally:
         lab.each(lambda host: host.ip("link delete tun1"))
+
+
+@contextmanager
+def connection(a, b):
+    """Gives a function that sends one message of each size, and compares what arrives."""
+    with b.socket() as listener, a.socket() as near:
+        listener.bind((PEER, 0))
+        listener.listen()
+        near.connect(listener.getsockname())
+        near.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
+        with listener.accept()[0] as far:
+
+            def send(*sizes):
+                for message in map(os.urandom, sizes):
+                    near.sendall(message)
+                    assert far.recv(len(message), socket.MSG_WAITALL) == message
+
+            yield send
+
+
+def await_move(host, send):
+    def has_moved():
+        before = count(host, "tx_bytes")
+        send(60_000)
+        return count(host, "tx_bytes") - before > 60_000
+
+    wait_until(has_moved, "the flow to go as STT")
 
 
 @pytest.fixture(autouse=True)
@@ -96,31 +124,38 @@ def test_a_flow_of_large_and_small_frames_stays_on_stt(shared_lab, profile):
         for small in (1, 2, 39, 41, 700, *range(1230, 1360, 9), 1348, 1349, 2700)
         for size in (20_000, small)
     ]
-    with b.socket() as listener, a.socket() as near:
-        listener.bind((PEER, 0))
-        listener.listen()
-        near.connect(listener.getsockname())
-        near.setsockopt(socket.SOL_TCP, socket.TCP_NODELAY, 1)
-        with listener.accept()[0] as far:
-
-            def send(size):
-                message = os.urandom(size)
-                near.sendall(message)
-                assert far.recv(size, socket.MSG_WAITALL) == message
-
-            def has_moved():
-                before = count(a, "tx_bytes")
-                send(60_000)
-                return count(a, "tx_bytes") - before > 60_000
-
-            wait_until(has_moved)
-            # The middle sees the wire. The host's own capture would see the rebuilt packets too.
-            with Capture(
-                shared_lab.middle, shared_lab.middle.port(a), "udp and udp[28:2] = 0x800", "in"
-            ) as udp:
-                for size in sizes:
-                    send(size)
+    with connection(a, b) as send:
+        await_move(a, send)
+        # The middle sees the wire. The host's own capture would see the rebuilt packets too.
+        with Capture(shared_lab.middle, shared_lab.middle.port(a), "udp and udp[28:2] = 0x800", "in") as udp:
+            send(*sizes)
     assert udp.frames() == []
+
+
+def test_a_flow_of_mostly_small_frames_leaves_stt_once_and_returns_with_bulk(shared_lab):
+    a, b = shared_lab.hosts
+    exchange_as_stt(a, b, PEER)
+    mostly_small = (16_000, *[1000] * 49)
+    with connection(a, b) as send:
+        await_move(a, send)
+        send(*mostly_small * 20)
+        before, until = count(a, "tx_bytes"), time.monotonic() + 1.5
+        # For longer than the pause that follows any change.
+        while time.monotonic() < until:
+            send(*mostly_small)
+        assert count(a, "tx_bytes") == before
+        await_move(a, send)
+
+
+def test_bulk_pays_for_a_long_run_of_small_frames(shared_lab):
+    a, b = shared_lab.hosts
+    exchange_as_stt(a, b, PEER)
+    with connection(a, b) as send:
+        await_move(a, send)
+        send(*[60_000] * 50, *[1000] * 300)
+        before = count(a, "tx_bytes")
+        send(60_000)
+        assert count(a, "tx_bytes") - before > 30_000
 
 
 def test_new_flows_are_fast_from_their_first_large_frame(shared_lab):

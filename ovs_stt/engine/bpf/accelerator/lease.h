@@ -19,6 +19,8 @@ struct flow {
 	struct peer peer;
 	__u32 segment_size;
 	__u32 slot;
+	/* What STT has saved this flow, or would have, as bytes of large frames. */
+	__s64 savings;
 };
 
 struct flow_key {

@@ -9,8 +9,6 @@
 #include "reassembly/piece.h"
 
 #define TUNNEL_HEADERS (STREAM_HEAD + STT_LEN)
-/* Longer than a packet waits in the backlog. */
-#define BACKLOG_HOLD_NS (20 * MILLISECONDS)
 
 INLINE struct accelerated_header *piece_header(struct scratch *scratch)
 {

@@ -20,6 +20,11 @@
 #define BULK_BYTES 8192
 /* For so long after a large frame the flow's small ones go as STT too, or they would overtake it. */
 #define BULK_NS (1000 * MILLISECONDS)
+/* STT costs each frame about as much as it saves on so many bytes. */
+#define FRAME_COST 4096
+/* A flow leaves STT once it has lost this much there, and returns once its large frames have made up for it. */
+#define MOST_LOST (64 * FRAME_COST)
+#define MOST_SAVED (4096 * FRAME_COST)
 /* A scout that gets away has no socket, so nothing would slow its sender down. */
 #define PAUSE_NS (1000 * MILLISECONDS)
 #define FLOW_LABEL bpf_htonl(0xfffff)
@@ -249,6 +254,22 @@ INLINE int send_behind_scout(struct __sk_buff *skb, struct scratch *scratch, str
 	return verdict;
 }
 
+/* Enters a frame in the flow's savings, and says whether the flow should be on STT. */
+INLINE bool gains_by_stt(struct flow *flow, __u32 length, bool is_large, __u64 now)
+{
+	__s64 savings = flow->savings + length - FRAME_COST;
+
+	flow->savings = MAX(MIN(savings, MOST_SAVED), -MOST_LOST);
+	if (now >= flow->bulk_until)
+		return is_large && savings >= 0;
+	if (savings > -MOST_LOST)
+		return true;
+	/* Each change may reorder the flow, so the next must not come soon. */
+	flow->bulk_until = 0;
+	flow->paused_until = now + PAUSE_NS;
+	return false;
+}
+
 /* For a large frame, and for any frame of a flow that has had one. */
 GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flow *flow)
 {
@@ -257,7 +278,9 @@ GLOBAL int consider_frame(struct __sk_buff *skb, struct scout *scout, struct flo
 	__u64 now = bpf_ktime_get_coarse_ns();
 	struct scratch *scratch;
 
-	if (!scout || !daemon || now > daemon->alive_until || !(is_large || (flow && now < flow->bulk_until)))
+	if (!scout || !daemon || now > daemon->alive_until)
+		return TC_ACT_UNSPEC;
+	if (flow ? !gains_by_stt(flow, skb->len, is_large, now) : !is_large)
 		return TC_ACT_UNSPEC;
 	if (flow && now < flow->paused_until) {
 		count_sent(flow, skb->len, false);

@@ -11,7 +11,6 @@
 /* UDP, and the fixed part of either tunnel's header. */
 #define FIXED_TUNNEL_HEADERS 16
 #define GENEVE_OPTION_WORDS 0x3f
-#define VLAN_ID_MASK 0x0fff
 
 enum frame_kind { VXLAN = 1, GENEVE, MESSAGE = 4 };
 

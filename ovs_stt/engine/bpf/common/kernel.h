@@ -53,6 +53,7 @@ struct tcx_entry___new_in_6_6 {
 };
 #pragma clang attribute pop
 
+#define LOOPBACK_IFINDEX 1
 #define DST_NOREF_BIT 1UL
 #define DST_METADATA 0x80
 #define IP_TUNNEL_INFO_TX 0x01

@@ -32,6 +32,9 @@ struct frame_head {
  */
 #define GO_ON 100
 
+/* Longer than a packet waits in the backlog. */
+#define BACKLOG_HOLD_NS 20000000
+
 struct inner {
 	__be16 family; /* IPV4, IPV6 or 0 */
 	__u8 protocol; /* TCP or UDP, if its header is whole and follows untagged IP directly; else 0 */

@@ -37,6 +37,7 @@
 #define VLAN bpf_htons(ETH_P_8021Q)
 #define MAC_PAIR_LEN (2 * ETH_ALEN)
 #define VLAN_LEN 4
+#define VLAN_ID_MASK 0x0fff
 #define VLAN_DROP_ELIGIBLE 0x1000
 #define IPV4_LEN 20
 #define IPV6_LEN 40

@@ -151,8 +151,6 @@ INLINE int start_probe(struct __sk_buff *skb)
 	return bpf_redirect(skb->ifindex, BPF_F_INGRESS);
 }
 
-#define LOOPBACK_IFINDEX 1
-
 /* lo would cut a tagged GSO frame into packets, so the tag goes round it in tc_index. */
 INLINE bool can_carry_tag(struct __sk_buff *skb)
 {

@@ -9,7 +9,6 @@
 #include "common/scratch.h"
 #include "ports/counters.h"
 
-#define LOOPBACK_IFINDEX 1
 /* From Linux 6.10 on. The mark shares its place with the resulting source MAC. */
 #define FIB_LOOKUP_MARK (1 << 5)
 #define LONGEST_PACKET 0xffff

@@ -5,9 +5,6 @@
 #include "common/reshape.h"
 #include "ports/helper.h"
 
-/* Longer than a packet waits in the backlog. */
-#define BACKLOG_HOLD_NS 20000000
-
 INLINE struct port *port_of_rank(const struct tunnel *tunnel, __u32 rank)
 {
 	struct match match = { .dst_port = tunnel->ends.dst_port, .rank = rank };

@@ -21,8 +21,6 @@
 #define RETRY_INTERVAL_NS (NANOSECONDS / 10)
 /* One SYN may go unanswered only because the socket was closing. */
 #define UNANSWERED_MEANS_REFUSED 2
-/* Longer than a packet waits in the backlog. */
-#define BACKLOG_WAIT_NS (NANOSECONDS / 50)
 
 #define SYN_SOURCE_PORT bpf_htons(STT_FIRST_SOURCE_PORT - 1)
 /* SO_MARK of our listening sockets. */
@@ -288,7 +286,7 @@ INLINE int wait_behind_syn(struct __sk_buff *skb, struct scratch *scratch, __u64
 		return drop(KERNEL_REFUSED);
 	skb->tc_index = BEHIND_SYN;
 	skb->mark = scratch->segment.ifindex;
-	scratch->segments_wait_until = now + BACKLOG_WAIT_NS;
+	scratch->segments_wait_until = now + BACKLOG_HOLD_NS;
 	return bpf_redirect(scratch->settings.exit_ifindex, BPF_F_INGRESS);
 }
 
@@ -322,7 +320,7 @@ GLOBAL int apply_firewall(struct __sk_buff *skb, struct scratch *scratch, __u32 
 		return refuse_sender(verdict, &key, now);
 	/* Only a SYN in this CPU's own backlog is sure to be answered before the segment comes back. */
 	if ((verdict->unanswered && verdict->asked_on_cpu == bpf_get_smp_processor_id() &&
-	     now < verdict->asked_at + BACKLOG_WAIT_NS && now < scratch->segments_wait_until) ||
+	     now < verdict->asked_at + BACKLOG_HOLD_NS && now < scratch->segments_wait_until) ||
 	    ask_firewall(skb, scratch, verdict))
 		return wait_behind_syn(skb, scratch, now);
 	return now < verdict->accepted_until ? GO_ON : refuse_sender(verdict, &key, now);

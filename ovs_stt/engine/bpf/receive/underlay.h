@@ -5,7 +5,6 @@
 #include "receive/receive.h"
 #include "receive/too_big.h"
 
-#define VLAN_ID_MASK 0x0fff
 #define ICMP_NEEDS_FRAGMENTING bpf_htons(3 << 8 | 4)
 #define ICMPV6_TOO_BIG bpf_htons(2 << 8)
 
