@@ -91,15 +91,17 @@ class End:
         accelerator = self.daemon_report()["accelerator"]
         if not accelerator:
             return "it was turned off meanwhile"
-        for each in accelerator["left_alone"]:
-            if each["device"] == device:
-                return str(each["problem"])
+        left_alone = {each["device"]: str(each["problem"]) for each in accelerator["left_alone"]}
+        if device in left_alone:
+            return left_alone[device]
         for each in accelerator["peers"]:
             is_ours = (each["remote"], each["type"], each["udp_port"]) == (peer, "vxlan", udp_port)
             if is_ours and (each["problem"] or each["counters"]["tx_packets"]):
                 return str(each["problem"] or "")
         if not accelerator["underlays"]:
             return "it is outside the listed networks"
+        if left_alone.keys() >= set(accelerator["underlays"]):
+            return left_alone[accelerator["underlays"][0]]
         return "it saw no large TCP frame on a NIC that it serves"
 
     def describe(self, device: str) -> dict[str, Any]:

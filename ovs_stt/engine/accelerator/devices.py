@@ -66,14 +66,16 @@ class Devices:
         self._publish_ports()
         self._choose_underlays(underlays, reasons)
         wanted = [Place(ifindex, RECEIVER) for ifindex in (*self._underlays, *self._leaving)]
-        for ifindex in self._underlays:
+        # A host whose NICs all offload the tunnel only receives, so its own frames pass no program.
+        is_sending = not all(all(each.offloads_tunnel.values()) for each in self._underlays.values())
+        for ifindex in self._underlays if is_sending else ():
             wanted.append(Place(ifindex, CATCHER))
             with survey.unless_gone():
                 wanted += [Place(ifindex, SKIPPER)] * bool(self._hooks.neighbours(ifindex, tc.Hook.EGRESS))
         for tunnel in self._tunnels:
             if tunnel.reason:
                 reasons[tunnel.link.name] = tunnel.reason
-            elif self._underlays:
+            elif is_sending:
                 wanted.append(Place(tunnel.link.ifindex, f"stta_{tunnel.link.kind}"))
         self._attach(wanted, reasons)
         for name, reason in reasons.items() - self.left_alone.items():

@@ -29,6 +29,7 @@ from tests.support.overlay import (
     drops,
     exchange_as_stt,
     exchange_until,
+    programs_on,
     states,
 )
 
@@ -201,8 +202,26 @@ def test_nothing_moves_where_the_nic_offloads_the_tunnel(shared_lab):
     wait_until(lambda: accelerator(a)["left_alone"])
     before = count(a, "tx_bytes")
     exchange_tcp(a, b, PEER, SIZE)
-    assert (count(a, "tx_bytes"), states(a)) == (before, {"offloaded"})
+    assert (count(a, "tx_bytes"), programs_on(a, "tun0"), programs_on(a, "eth0")) == (before, 0, 1)
     assert "eth0: left alone, since the NIC offloads the tunnel itself" in a.stt("show").stdout
+
+    # Such a host still takes STT from a peer whose NIC does not.
+    PROFILES["tso"].apply(b, "eth0")
+    exchange_as_stt(b, a, "10.0.0.1", hosts=[b])
+    assert count(a, "tx_bytes") == before
+    shared_lab.set_profile("wire")
+    exchange_as_stt(a, b, PEER)
+
+
+def test_a_nic_that_offloads_only_tunnels_without_a_checksum(shared_lab):
+    a, b = shared_lab.hosts
+    shared_lab.set_profile("modern")
+    shared_lab.each(lambda host: host.set_offloads("eth0", {"tx-udp_tnl-csum-segmentation": False}))
+    with another_tunnel(shared_lab, "vxlan id 7 dstport 4790 noudpcsum"):
+        exchange_as_stt(a, b, PEER)
+        before = count(a, "tx_bytes")
+        wait_until(lambda: exchange_tcp(a, b, "10.1.0.2", SIZE) or "offloaded" in states(a))
+        assert count(a, "tx_bytes") == before
 
 
 def test_segments_that_are_lost_or_overtake_each_other(make_lab, lab):
