@@ -78,6 +78,7 @@ def test_the_switch_and_the_database_restart(network):
     ping_both(a, b)
 
 
+@pytest.mark.optin
 def test_any_order_of_starting(make_lab):
     network = Network(make_lab(), "netdev")
     a, b = connect_both_kinds(network)
@@ -123,7 +124,15 @@ def test_a_switch_that_had_bypassed_the_relay(make_lab):
     assert [port["attached"] for port in report(a)["ports"]] == [True, True]
 
 
-@pytest.mark.parametrize("switch", ["running", "killed"])
+@pytest.mark.parametrize(
+    ("datapath", "switch"),
+    [
+        ("netdev", "running"),
+        ("netdev", "killed"),
+        pytest.param("system", "running", marks=pytest.mark.guest),
+        pytest.param("system", "killed", marks=[pytest.mark.guest, pytest.mark.optin]),
+    ],
+)
 def test_cleanup_removes_every_trace(make_lab, datapath, switch):
     (a,) = make_lab(hosts=1).hosts
     a.switch.start(datapath)

@@ -36,6 +36,7 @@ def map_entries(host):
     return sizes
 
 
+@pytest.mark.optin
 def test_a_thousand_ports_in_one_transaction(make_lab):
     network = Network(make_lab(), "netdev")
     a, b = network.hosts

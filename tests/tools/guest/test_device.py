@@ -22,7 +22,13 @@ def test_programs_pass_the_verifier_and_the_commands_work(lab):
 
 
 @pytest.mark.parametrize("profile", ["tso", "wire", "split", "tx-off"])
-@pytest.mark.parametrize("outer", ["address", "address6"], ids=["over-ipv4", "over-ipv6"])
+@pytest.mark.parametrize(
+    "outer",
+    [
+        pytest.param("address", id="over-ipv4"),
+        pytest.param("address6", id="over-ipv6", marks=pytest.mark.optin),
+    ],
+)
 def test_bytes_arrive_unchanged(lab, make_tunnel, outer, profile):
     lab.set_profile(profile)
     growth = make_tunnel([getattr(host, outer) for host in lab.hosts]).exchange()
@@ -54,7 +60,7 @@ STACKS = {
 }
 
 
-@pytest.mark.parametrize("profile", ["tso", "tx-off"])
+@pytest.mark.parametrize("profile", [pytest.param("tso", marks=pytest.mark.optin), "tx-off"])
 @pytest.mark.parametrize("stack", STACKS)
 def test_a_tenants_own_tags_and_tunnels_pass(lab, make_tunnel, add_devices, stack, profile):
     lab.set_profile(profile)

@@ -20,12 +20,12 @@ MOST_RETRANSMITTED = 0.01
 
 
 def cells():
-    """A normal run takes a Latin square: each release meets each NIC and each kind of port once."""
+    """A normal run takes each NIC and kind of port once on the oldest release, and one cell of each other."""
     for (r, release), (n, nic), (p, port), version in itertools.product(
         enumerate(RELEASES), enumerate(OFFLOADS), enumerate(PORTS), (4, 6)
     ):
         marks = [pytest.mark.guest(release)]
-        if (r + n) % len(PORTS) != p or version == 6:
+        if n != p or r not in (0, n) or version == 6:
             marks.append(pytest.mark.optin)
         yield pytest.param(nic, port, version, marks=marks, id=f"debian-{release}-{nic}-{port}-ipv{version}")
 
