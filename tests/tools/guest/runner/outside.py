@@ -7,12 +7,16 @@ import pytest
 from tests.tools.guest.runner.run import GuestRun
 from tests.tools.guest.runner.selection import guest_of
 
+# Their tests compute where the others wait, so they come last, when the guests have left the cores.
+_BUSY_FOLDERS = ("tests/bench/", "tests/controller/", "tests/demo/", "tests/packaging/")
+
 
 class OutsidePlugin:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session):
         guest_items = [item for item in session.items if guest_of(item)]
         local_items = [item for item in session.items if not guest_of(item)]
+        local_items.sort(key=lambda item: item.nodeid.startswith(_BUSY_FOLDERS))
         options = session.config.option
         if (
             not guest_items
