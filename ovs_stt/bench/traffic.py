@@ -87,6 +87,16 @@ class Bulk(Traffic):
 
 
 @dataclass(frozen=True)
+class LongBulk(Bulk):
+    """For a ratio that is close to its target: a round's rate depends on where the two CPUs happen to run."""
+
+    def pace(self, settings: Settings) -> Settings:
+        if settings.rounds == 1:
+            return settings
+        return replace(settings, rounds=4 * settings.rounds, trials=3 * settings.trials)
+
+
+@dataclass(frozen=True)
 class LossyBulk(Bulk):
     def pace(self, settings: Settings) -> Settings:
         return _longer(settings)

@@ -27,6 +27,7 @@ from ovs_stt.bench.traffic import (
     BulkCost,
     Datagrams,
     Flood,
+    LongBulk,
     LossyBulk,
     RequestResponse,
     ShapedBulk,
@@ -157,7 +158,7 @@ WORKLOADS = (
     Workload(
         "accelerator",
         "1 TCP stream through a VXLAN device, with the accelerator off and on",
-        Bulk(),
+        LongBulk(),
         _accelerator_targets,
         (*TSO_AND_BESIDE, "modern"),
         contenders=lambda workload, link, _: [
