@@ -36,6 +36,7 @@ _REMEDIES: Final[dict[str, tuple[Level, str, str | None]]] = {
     Reason.PEER_OFF: (Level.NOTE, "Turn it on there.", f"{_LIST}  # on the peer"),
     Reason.PEER_NOT_LISTED: (Level.WARNING, "Add this host's network there.", f"{_LIST}  # on the peer"),
     Reason.PEER_NO_DEVICE: (Level.WARNING, "Its doctor says why.", "ovs-stt doctor  # on the peer"),
+    Reason.NO_NIC_TSO: (Level.NOTE, "Turn it on if the NIC can do it.", "ethtool -K NIC tx on tso on"),
     Reason.CLASSIFIED: (Level.NOTE, "Classify by mark or by priority instead.", None),
     Reason.NO_TSO: (
         Level.WARNING,

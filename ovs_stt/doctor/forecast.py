@@ -50,16 +50,16 @@ def forecast() -> Iterator[Finding]:
 
 
 def _judge(underlay: survey.Underlay, subject: str, nics: str) -> Finding:
-    if all(underlay.offloads_tunnel.values()):
+    if underlay.reason is Reason.OFFLOADED:
         message = f"{subject}, expect no gain: {nics} offloads UDP tunnels itself, so nothing would move."
         return Finding(Level.NOTE, "gain_none", message)
-    if underlay.is_classified:
-        return Finding(Level.NOTE, "gain_none", f"{subject}, expect no gain: {PROBLEMS[Reason.CLASSIFIED]}.")
-    if not underlay.has_tso:
-        message = f"{subject}, expect little gain: {nics} has no TCP segmentation offload."
-        return Finding(
-            Level.NOTE, "gain_small", message, f"ethtool -K {underlay.nics[0].name} tso on  # if it can"
-        )
+    if underlay.reason is Reason.NO_NIC_TSO:
+        message = f"{subject}, expect no gain: {nics} does no TCP segmentation, so nothing would move."
+        fix = f"ethtool -K {underlay.nics[0].name} tx on tso on  # if it can"
+        return Finding(Level.NOTE, "gain_none", message, fix)
+    if underlay.reason:
+        return Finding(Level.NOTE, "gain_none", f"{subject}, expect no gain: {PROBLEMS[underlay.reason]}.")
+    subject += " and IPv4 peers" * (not underlay.has_tso[6])
     which = "tunnels that have a UDP checksum" if underlay.offloads_tunnel[False] else "UDP tunnels"
     message = (
         f"{subject}, expect bulk TCP to cost far less CPU: {nics} offloads TCP segmentation, "

@@ -17,7 +17,7 @@ SECRET = {TOKEN_VARIABLE: "a shared secret"}
 
 @pytest.fixture(scope="module")
 def hosts(make_module_lab):
-    lab = make_module_lab(profile="wire")
+    lab = make_module_lab()
     lab.each(lambda host: host.daemon.start())
     return lab.hosts
 
@@ -61,7 +61,7 @@ def test_a_run_reports_each_end_apart_and_leaves_nothing(hosts, server):
     assert server.wait() == 0
     assert SECRET[TOKEN_VARIABLE] not in server.output()
     assert [row["name"] for row in result["rows"]] == ["tcp1", "udp64"]
-    assert result["machines"]["receiver"]["offloads"] == ["checksums", "GRO"]
+    assert result["machines"]["receiver"]["offloads"] == ["checksums", "TSO"]
     for row in result["rows"]:
         assert [series["contender"] for series in row["series"]] == [
             "bare link",

@@ -29,6 +29,12 @@ def add_tunnel(lab, settings="vxlan id 42 dstport 4789", ipv6=False, device=DEVI
         host.add_addresses(device, f"10.{network}.0.{host.number}/24", f"fd00:{network}::{host.number}/64")
 
 
+def set_profile_beyond_nics(lab, name):
+    """The accelerator needs TSO. So the hosts keep it, and the middle cuts and sums as a NIC would."""
+    lab.set_profile(name)
+    lab.each(lambda host: host.set_offloads(host.underlay, {"tx": True, "tso": True}))
+
+
 def accelerate(host, *options, networks=UNDERLAY):
     host.daemon.start("--accelerate", networks, "--no-relay", *options)
 

@@ -264,7 +264,7 @@ class Accelerator:
 
     def _judge_sending(self, key: LeaseKey) -> Reason | None:
         return self._judge_peer(key.peer) or self._devices.judge_sending(
-            key.way.ifindex, key.has_udp_checksum
+            key.way.ifindex, key.peer.remote.version, key.has_udp_checksum
         )
 
     def _judge_receiving(self, peer: Peer, way_back: Way) -> Reason | None:

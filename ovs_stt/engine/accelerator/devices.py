@@ -66,8 +66,8 @@ class Devices:
         self._publish_ports()
         self._choose_underlays(underlays, reasons)
         wanted = [Place(ifindex, RECEIVER) for ifindex in (*self._underlays, *self._leaving)]
-        # A host whose NICs all offload the tunnel only receives, so its own frames pass no program.
-        is_sending = not all(all(each.offloads_tunnel.values()) for each in self._underlays.values())
+        # Where nothing can move, the host only receives, and its own frames pass no program.
+        is_sending = any(not each.reason for each in self._underlays.values())
         for ifindex in self._underlays if is_sending else ():
             wanted.append(Place(ifindex, CATCHER))
             with survey.unless_gone():
@@ -92,21 +92,14 @@ class Devices:
             None if (peer.udp_port, peer.remote.version, peer.kind) in self._open_ports else Reason.NO_DEVICE
         )
 
-    def judge_sending(self, ifindex: int, has_udp_checksum: bool) -> Reason | None:
+    def judge_sending(self, ifindex: int, ip_version: int, has_udp_checksum: bool) -> Reason | None:
         underlay = self._underlays.get(ifindex)
         if not underlay:
             return Reason.OFF
-        if underlay.offloads_tunnel[has_udp_checksum]:
-            return Reason.OFFLOADED
-        return Reason.CLASSIFIED if underlay.is_classified else self.left_alone.get(underlay.link.name)
+        return underlay.judge(ip_version, has_udp_checksum) or self.left_alone.get(underlay.link.name)
 
     def idle_underlays(self) -> dict[str, Reason]:
-        """Those over which no tunnel's frames go as STT, whether or not it has a UDP checksum."""
-        verdicts = {
-            each.link.name: (self.judge_sending(ifindex, False), self.judge_sending(ifindex, True))
-            for ifindex, each in self._underlays.items()
-        }
-        return {name: without for name, (without, with_one) in verdicts.items() if without and with_one}
+        return {each.link.name: each.reason for each in self._underlays.values() if each.reason}
 
     def neighbours(self) -> list[Neighbour]:
         found = []

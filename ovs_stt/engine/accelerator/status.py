@@ -30,6 +30,7 @@ class Reason(enum.StrEnum):
     IPSEC = enum.auto()
     NO_DEVICE = enum.auto()
     OFFLOADED = enum.auto()
+    NO_NIC_TSO = enum.auto()
     CLASSIFIED = enum.auto()
     PEER_OFF = enum.auto()
     PEER_NOT_LISTED = enum.auto()
@@ -56,6 +57,7 @@ PROBLEMS: Final = {
     Reason.IPSEC: "IPsec protects its traffic",
     Reason.NO_DEVICE: "no device that the accelerator can serve has this UDP port",
     Reason.OFFLOADED: "the NIC offloads the tunnel itself, so STT would gain nothing",
+    Reason.NO_NIC_TSO: "the NIC does no TCP segmentation offload, so STT would gain nothing",
     Reason.CLASSIFIED: "the underlay's qdisc has filters that read packets, and would tell STT from UDP",
     Reason.PEER_OFF: "the accelerator is off there",
     Reason.PEER_NOT_LISTED: "its networks do not include this host",

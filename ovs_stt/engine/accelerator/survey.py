@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 from collections.abc import Collection, Iterator, Mapping
 from typing import Final, NamedTuple
 
@@ -16,6 +17,7 @@ from ovs_stt.linux.qdiscs import Qdiscs
 from ovs_stt.protocol import OverlayKind
 
 _TUNNEL_OFFLOADS: Final = {False: "tx-udp_tnl-segmentation", True: "tx-udp_tnl-csum-segmentation"}
+_TCP_OFFLOADS: Final = {4: "tx-tcp-segmentation", 6: "tx-tcp6-segmentation"}
 # These read a packet's mark or socket, which STT keeps.
 _BLIND_CLASSIFIERS: Final = {"fw", "cgroup", "matchall"}
 
@@ -31,10 +33,25 @@ class Tunnel(NamedTuple):
 class Underlay(NamedTuple):
     link: Link
     nics: list[Link]
-    has_tso: bool
+    # By IP version.
+    has_tso: Mapping[int, bool]
     # Whether the NICs cut a tunnel's packets themselves: those without a UDP checksum, and those with one.
     offloads_tunnel: Mapping[bool, bool]
     is_classified: bool
+
+    def judge(self, ip_version: int, has_udp_checksum: bool) -> Reason | None:
+        """Why such a tunnel's frames keep the real tunnel here."""
+        if self.offloads_tunnel[has_udp_checksum]:
+            return Reason.OFFLOADED
+        if not self.has_tso[ip_version]:
+            return Reason.NO_NIC_TSO
+        return Reason.CLASSIFIED if self.is_classified else None
+
+    @property
+    def reason(self) -> Reason | None:
+        """The same, if that is so for every tunnel."""
+        reasons = [self.judge(*tunnel) for tunnel in itertools.product(_TCP_OFFLOADS, _TUNNEL_OFFLOADS)]
+        return reasons[0] if all(reasons) else None
 
 
 @contextlib.contextmanager
@@ -77,14 +94,12 @@ def _judge_tunnel(link: Link, settings: tunnels.UdpTunnel, features: Collection[
 
 def describe_underlay(netlink: Netlink, qdiscs: Qdiscs, host: Mapping[int, Link], link: Link) -> Underlay:
     nics = tunnels.nics_below(link, host)
-    features = [offloads.features(netlink, nic.name) for nic in nics]
+    common = set.intersection(*(offloads.features(netlink, nic.name) for nic in nics))
     classifiers = set().union(*(qdiscs.classifiers(each.ifindex) for each in {link, *nics}))
     return Underlay(
         link,
         nics,
-        has_tso=all("tx-tcp-segmentation" in each for each in features),
-        offloads_tunnel={
-            key: all(name in each for each in features) for key, name in _TUNNEL_OFFLOADS.items()
-        },
+        has_tso={version: name in common for version, name in _TCP_OFFLOADS.items()},
+        offloads_tunnel={key: name in common for key, name in _TUNNEL_OFFLOADS.items()},
         is_classified=bool(classifiers - _BLIND_CLASSIFIERS),
     )

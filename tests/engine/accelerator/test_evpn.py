@@ -4,7 +4,7 @@ import json
 import shutil
 
 from tests.support import exchange_all, ping, wait_until
-from tests.support.overlay import accelerate, accelerator, exchange_as_stt, states
+from tests.support.overlay import accelerate, accelerator, exchange_as_stt, set_profile_beyond_nics, states
 
 BGP = """
 router bgp 65000
@@ -30,7 +30,8 @@ def start_frr(host, peer):
 
 
 def test_evpn_between_loopback_addresses(make_lab):
-    lab = make_lab(profile="wire")
+    lab = make_lab(middle=True)
+    set_profile_beyond_nics(lab, "wire")
     a, b = lab.hosts
     for host, peer in (a, b), (b, a):
         vtep = f"203.0.113.{host.number}"

@@ -52,7 +52,7 @@ def await_stt(flow, host):
 
 @pytest.fixture(params=["here", pytest.param("guest", marks=[pytest.mark.guest, pytest.mark.optin])])
 def plain_lab(request, make_lab):
-    lab = make_lab(profile="wire")
+    lab = make_lab()
     add_tunnel(lab)
     return lab
 
@@ -106,7 +106,7 @@ def test_a_stopped_daemon_leaves_nothing_and_needs_no_sys_admin(make_lab):
 
 
 def test_ports_start_on_demand_and_share_the_tcp_port(make_lab):
-    lab = make_lab(profile="wire")
+    lab = make_lab()
     a, b = lab.hosts
     add_tunnel(lab)
     lab.each(lambda host: host.daemon.start("--accelerate", UNDERLAY))
@@ -201,7 +201,7 @@ def test_beside_a_program_that_deletes_the_qdisc(plain_lab):
 
 
 @pytest.mark.parametrize(
-    ("profile", "forecast"), [("tso", "gain_large"), ("wire", "gain_small"), ("modern", "gain_none")]
+    ("profile", "forecast"), [("tso", "gain_large"), ("wire", "gain_none"), ("modern", "gain_none")]
 )
 def test_the_doctor_says_what_to_expect_with_no_daemon(make_lab, profile, forecast):
     lab = make_lab(profile=profile)

@@ -30,6 +30,7 @@ from tests.support.overlay import (
     exchange_as_stt,
     exchange_until,
     programs_on,
+    set_profile_beyond_nics,
     states,
 )
 
@@ -76,7 +77,7 @@ def await_move(host, send):
 @pytest.fixture(autouse=True)
 def nothing_is_damaged(shared_lab):
     yield
-    shared_lab.set_profile("wire")
+    set_profile_beyond_nics(shared_lab, "wire")
     for host in shared_lab.hosts:
         counters = stack_counters(host)
         assert [counters[name] for name in ("TcpInCsumErrors", "UdpInCsumErrors", "Udp6InCsumErrors")] == [
@@ -89,7 +90,7 @@ def nothing_is_damaged(shared_lab):
 @pytest.mark.parametrize("profile", sorted(PROFILES.keys() - {"modern"}))
 def test_bulk_tcp_moves_on_a_device_that_comes_later(shared_lab, profile, ipv6):
     a, b = shared_lab.hosts
-    shared_lab.set_profile(profile)
+    set_profile_beyond_nics(shared_lab, profile)
     with another_tunnel(shared_lab, "vxlan id 7 dstport 8472", ipv6):
         for address in "10.1.0.2", "fd00:1::2":
             exchange_as_stt(a, b, address)
@@ -117,7 +118,7 @@ def test_only_bulk_tcp_moves(shared_lab):
 @pytest.mark.parametrize("profile", ["tso", "tx-off"])
 def test_a_flow_of_large_and_small_frames_stays_on_stt(shared_lab, profile):
     a, b = shared_lab.hosts
-    shared_lab.set_profile(profile)
+    set_profile_beyond_nics(shared_lab, profile)
     exchange_as_stt(a, b, PEER)
     # Around the longest frame that is one segment, and the longest that is one packet.
     sizes = [
@@ -196,21 +197,35 @@ def test_the_tunnels_device_counts_each_byte_once(shared_lab):
     assert (payload < sent < 1.1 * payload, payload < received < 1.1 * payload, errors) == (True, True, 0)
 
 
-def test_nothing_moves_where_the_nic_offloads_the_tunnel(shared_lab):
+@pytest.mark.parametrize(
+    ("profile", "words"),
+    [("modern", "offloads the tunnel itself"), ("wire", "does no TCP segmentation offload")],
+)
+def test_nothing_moves_where_stt_would_gain_nothing(shared_lab, profile, words):
     a, b = shared_lab.hosts
-    shared_lab.set_profile("modern")
+    shared_lab.set_profile(profile)
     wait_until(lambda: accelerator(a)["left_alone"])
     before = count(a, "tx_bytes")
     exchange_tcp(a, b, PEER, SIZE)
     assert (count(a, "tx_bytes"), programs_on(a, "tun0"), programs_on(a, "eth0")) == (before, 0, 1)
-    assert "eth0: left alone, since the NIC offloads the tunnel itself" in a.stt("show").stdout
+    assert f"eth0: left alone, since the NIC {words}" in a.stt("show").stdout
 
-    # Such a host still takes STT from a peer whose NIC does not.
+    # Such a host still takes STT from a peer that gains.
     PROFILES["tso"].apply(b, "eth0")
     exchange_as_stt(b, a, "10.0.0.1", hosts=[b])
     assert count(a, "tx_bytes") == before
-    shared_lab.set_profile("wire")
+    set_profile_beyond_nics(shared_lab, "wire")
     exchange_as_stt(a, b, PEER)
+
+
+def test_a_nic_that_has_tso_only_for_ipv4(shared_lab):
+    a, b = shared_lab.hosts
+    a.set_offloads("eth0", {"tx-tcp6-segmentation": False})
+    with another_tunnel(shared_lab, "vxlan id 7 dstport 4790", ipv6=True):
+        exchange_as_stt(a, b, PEER)
+        before = count(a, "tx_bytes")
+        wait_until(lambda: exchange_tcp(a, b, "10.1.0.2", SIZE) or "no_nic_tso" in states(a))
+        assert count(a, "tx_bytes") == before
 
 
 def test_a_nic_that_offloads_only_tunnels_without_a_checksum(shared_lab):
@@ -227,6 +242,9 @@ def test_a_nic_that_offloads_only_tunnels_without_a_checksum(shared_lab):
 def test_segments_that_are_lost_or_overtake_each_other(make_lab, lab):
     a, b = lab.hosts
     exchange_as_stt(a, b, PEER)
+    # TBF cuts TSO frames, so that the network gets single segments.
+    for host in a, b:
+        host.run("tc", "-batch", "-", input="qdisc add dev eth0 root tbf rate 10gbit burst 2000 limit 4mb\n")
     lab.middle.spray(a, b, "noqueue", "tbf rate 200mbit burst 3000 latency 50ms", "noqueue")
     lab.middle.set_loss(0.01)
     exchange_as_stt(a, b, PEER)

@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.guest("13"), pytest.mark.optin, pytest.mark.timeout(90
 
 
 def test_one_host_after_the_other_under_traffic(make_lab, released_version):
-    lab = make_lab(profile="wire")
+    lab = make_lab()
     a, b = lab.hosts
 
     def start(host):
