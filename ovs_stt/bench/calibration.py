@@ -40,6 +40,14 @@ class Contender:
     one_at_a_time: bool = False
     # Set where the row prescribes RPS, or its absence.
     rps: bool | None = None
+    # An earlier contender, whose best settings this one takes in place of finding its own.
+    follows: str = ""
+
+    def set_up_as(self, other: Series) -> Contender:
+        """Only the settings that the calibration of another contender has chosen."""
+        chosen = (_Candidate(variant, rps) for variant in self.variants for rps in (False, True))
+        same = next(each for each in chosen if each.name == other.settings)
+        return replace(self, variants={same.variant: self.variants[same.variant]}, rps=same.rps)
 
 
 @dataclass

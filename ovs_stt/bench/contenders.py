@@ -123,7 +123,7 @@ def accelerated_vxlan(link: Link, choices: list[Vxlan]) -> Contender:
         why = partial(route.sender.why_left_alone, TUNNEL, route.plain_address, choice.port)
         return replace(route, stt_hosts=[], why_left_alone=why)
 
-    return Contender(FAST_VXLAN, {str(one): partial(build, one) for one in choices})
+    return Contender(FAST_VXLAN, {str(one): partial(build, one) for one in choices}, follows=VXLAN)
 
 
 def stt(link: Link, mtu: int = MTU) -> Contender:

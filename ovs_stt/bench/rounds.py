@@ -24,10 +24,12 @@ def compare(
     contenders: Sequence[Contender], traffic: Traffic, settings: Settings, progress: Progress
 ) -> list[Series]:
     with ExitStack() as stack:
-        entries = []
+        entries: list[tuple[Series, Route]] = []
         for contender in contenders:
             progress.step(f"calibrating {contender.name}")
-            entries.append(best_route(contender, traffic, settings, stack))
+            followed = next((series for series, _ in entries if series.contender == contender.follows), None)
+            narrowed = contender.set_up_as(followed) if followed else contender
+            entries.append(best_route(narrowed, traffic, settings, stack))
         before = [_stt_counters(route) for _, route in entries]
         for turn, (series, route) in enumerate(in_turn(entries, settings.rounds)):
             doing = f"round {turn // len(entries) + 1} of {settings.rounds}, {series.contender}"

@@ -75,8 +75,8 @@ def _bulk_targets(judge: Judge) -> list[Target]:
 
 
 def _accelerator_targets(judge: Judge) -> list[Target]:
-    # Where the link offloads the tunnel, the accelerator stands aside, and only has to cost little.
-    return [judge.ratio(VXLAN, 0.97 if judge.profile == "modern" else _least_gain(judge), FAST_VXLAN)]
+    # On the other links it stands aside, and the rounds cannot tell 3% from chance.
+    return [judge.ratio(VXLAN, _least_gain(judge) if judge.profile == "tso" else 0.97, FAST_VXLAN)]
 
 
 def _on_tso(contender: str, reference: str, at_least: float) -> Callable[[Judge], list[Target]]:

@@ -64,6 +64,11 @@ def test_a_row_says_why_the_accelerator_stood_aside(rows):
     assert "offloads the tunnel" in rows["accelerator-modern"]["series"][2]["left_alone_because"]
 
 
+def test_the_accelerator_is_measured_at_the_settings_that_suit_vxlan_best(rows):
+    _, plain, accelerated = rows["accelerator-modern"]["series"]
+    assert (accelerated["settings"], accelerated["calibration"]) == (plain["settings"], {})
+
+
 def test_vxlan_runs_at_the_best_of_its_four_settings(rows):
     vxlan = rows["tcp1-tso"]["series"][1]
     assert len(vxlan["calibration"]) == 4 and all(vxlan["calibration"].values())
