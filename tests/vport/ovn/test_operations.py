@@ -125,7 +125,8 @@ def test_a_thousand_chassis_cost_no_device_or_filter(site):
     # One chassis with so many ports is enough for an emulated CPU.
     for host in site.b, site.c:
         site.ovn.controllers[host].kill()
-    names = {f"{n:06x}": f"2001:db8:ffff::{n:x}" for n in range(1, 999)}
+    # Newer OVN gives each tunnel a local_ip, so these must be of the chassis' own family.
+    names = {f"{n:06x}": f"10.255.{n // 256}.{n % 256}" for n in range(1, 999)}
     try:
         site.ovn.sbctl(
             *(word for name, ip in names.items() for word in ("--", "chassis-add", name, "stt", ip))
