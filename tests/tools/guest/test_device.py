@@ -3,7 +3,7 @@
 import pytest
 
 from ovs_stt.engine.tables.internal_devices import SENDING_BLOCK
-from tests.support import exchange_messages, exchange_tcp, ping, send_udp_trains
+from tests.support import Capture, exchange_messages, exchange_tcp, ping, send_udp_trains
 from tests.tools.guest.tunnel import DEVICE, INNER, KEY, SECOND, join_network
 
 pytestmark = pytest.mark.guest
@@ -69,6 +69,33 @@ def test_a_tenants_own_tags_and_tunnels_pass(lab, make_tunnel, add_devices, stac
         add_devices(name, f"up {definition}")
     join_network(lab, name, SECOND)
     tunnel.exchange(SECOND)
+
+
+@pytest.mark.parametrize("side", ["sender", "receiver"])
+def test_what_gro_has_chained_can_be_cut_again(lab, make_tunnel, side):
+    """GRO chains the packets of a driver with plain buffers. A fault here panics the kernel."""
+    a, b = lab.hosts
+    lab.set_profile("wire")
+    make_tunnel()
+    host, peer = (a, b) if side == "sender" else (b, a)
+    tenant = host.add_tenant("vm0", "203.0.113.2/24", bridge=None)
+    source, merging = (tenant, "vm0") if side == "sender" else (peer, "eth0")
+    timer = f"/sys/class/net/{merging}/gro_flush_timeout"
+    try:
+        host.add_addresses("vm0", "203.0.113.1/24")
+        host.sysctl({"net.ipv4.conf.vm0.forwarding": 1, f"net.ipv4.conf.{DEVICE}.forwarding": 1})
+        host.set_offloads("vm0", {"tso": False, "gro": True})
+        tenant.ip("route add default via 203.0.113.1")
+        peer.ip(f"route add 203.0.113.0/24 via {INNER[4][host.number - 1]}")
+        source.set_offloads("eth0", {"sg": False, "tso": False})
+        host.run("tee", timer, input="2000000")
+        with Capture(host, merging, "greater 4000", "in") as merged:
+            exchange_tcp(tenant, peer, INNER[4][peer.number - 1], 400_000)
+    finally:
+        host.run("tee", timer, input="0")
+        peer.set_offloads("eth0", {"sg": True})
+        tenant.remove()
+    assert merged.frames()
 
 
 def test_forwarding_outlives_the_daemon_and_a_new_one_adopts_it(lab, make_tunnel):

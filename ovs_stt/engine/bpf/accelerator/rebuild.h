@@ -125,10 +125,7 @@ GLOBAL int rebuild_gso(struct __sk_buff *skb, struct scratch *scratch, const str
 
 	if (!scratch || !piece)
 		return TC_ACT_SHOT;
-	advance_headers(scratch, piece, piece->length);
-	if (replace_headers(skb, scratch, piece) ||
-	    (scratch->offload.state != CHECKSUM_PARTIAL && break_gro_list(skb, scratch)) ||
-	    (skb->gso_size > piece->mss && limit_gso_size(skb, piece->mss)) || wrap_gso(skb, scratch) ||
+	if (make_gso_packet(skb, scratch, piece) || wrap_gso(skb, scratch) ||
 	    (pseudo = store_headers(skb, scratch, piece->length)) < 0)
 		return drop(KERNEL_REFUSED);
 	if (scratch->offload.state == CHECKSUM_COMPLETE) {

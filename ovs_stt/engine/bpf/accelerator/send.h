@@ -80,7 +80,7 @@ INLINE int send_tso(struct __sk_buff *skb, struct scratch *scratch, struct depar
 
 	scratch->segment.length = scratch->segment.frame_length;
 	outer = build_headers(scratch, departure);
-	if (swap_headers(skb, inner, outer + front, outer_family(scratch), 0) ||
+	if (swap_headers(skb, inner, outer + front, outer_family(scratch), 0) || keep_segmentable(skb, outer) ||
 	    store_behind_headers(skb, scratch, outer, PAYLOAD, front + BORROWED_PAYLOAD))
 		return drop(KERNEL_REFUSED);
 	segments = (scratch->segment.length + skb->gso_size - 1) / MAX(skb->gso_size, 1);

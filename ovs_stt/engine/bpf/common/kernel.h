@@ -18,6 +18,7 @@ struct net_device {
 struct sk_buff {
 	struct net_device *dev;
 	unsigned long _skb_refdst;
+	unsigned int data_len;
 	__u8 ip_summed : 2;
 	__u32 csum;
 	__u16 transport_header;
@@ -26,6 +27,7 @@ struct sk_buff {
 	unsigned char *head;
 };
 struct skb_shared_info {
+	__u8 nr_frags;
 	struct sk_buff *frag_list;
 	unsigned int gso_type;
 };
@@ -142,6 +144,20 @@ INLINE bool has_frag_list(struct __sk_buff *context)
 	struct skb_shared_info *shared = shared_info(context);
 
 	return BPF_CORE_READ(shared, frag_list);
+}
+
+INLINE bool has_page_frags(struct __sk_buff *context)
+{
+	struct skb_shared_info *shared = shared_info(context);
+
+	return BPF_CORE_READ(shared, nr_frags);
+}
+
+INLINE __u32 linear_length(struct __sk_buff *context)
+{
+	struct sk_buff *skb = (void *)context;
+
+	return context->len - BPF_CORE_READ(skb, data_len);
 }
 
 #define GSO_TCPV4 (1 << 0)

@@ -179,6 +179,18 @@ INLINE int ensure_transport_offset(struct __sk_buff *skb, int wanted)
 	return offset != wanted && offset != NO_TRANSPORT_HEADER && move_transport_offset(skb, offset, wanted);
 }
 
+/* For a GSO packet whose payload has grown or shrunk at the front, behind `headers` bytes.
+ *
+ * skb_segment takes each packet of a frag_list for a whole segment if no page comes before the list, or if the
+ * linear payload is just one segment. It then panics or cuts the wrong bytes, so those two shapes are copied.
+ */
+GLOBAL int keep_segmentable(struct __sk_buff *skb, __u32 headers)
+{
+	if (!has_frag_list(skb) || (has_page_frags(skb) && linear_length(skb) != headers + skb->gso_size))
+		return 0;
+	return bpf_skb_pull_data(skb, skb->len);
+}
+
 /* Growing the headers without FIXED_GSO takes as much off the segment size. */
 GLOBAL int limit_gso_size(struct __sk_buff *skb, __u32 limit)
 {

@@ -140,3 +140,17 @@ INLINE int break_gro_list(struct __sk_buff *skb, const struct scratch *scratch)
 {
 	return has_frag_list(skb) && bpf_skb_pull_data(skb, scratch->inner.headers_end + skb->gso_size + 1);
 }
+
+/* Makes the skb a TCP GSO packet of the tenant's, which the kernel can cut at the piece's MSS or less. */
+INLINE int make_gso_packet(struct __sk_buff *skb, struct scratch *scratch, const struct piece *piece)
+{
+	bool may_be_gro_list = scratch->offload.state != CHECKSUM_PARTIAL;
+
+	advance_headers(scratch, piece, piece->length);
+	if (replace_headers(skb, scratch, piece) || (may_be_gro_list && break_gro_list(skb, scratch)))
+		return -1;
+	if (skb->gso_size > piece->mss)
+		return limit_gso_size(skb, piece->mss);
+	/* A later piece's payload has not moved. */
+	return (!scratch->segment.offset || may_be_gro_list) && keep_segmentable(skb, scratch->inner.headers_end);
+}

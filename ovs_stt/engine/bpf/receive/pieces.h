@@ -17,11 +17,7 @@ INLINE void set_complete_sum(struct __sk_buff *skb, struct scratch *scratch)
 /* The payload stays where it is, and its checksum is left to whoever segments it. */
 INLINE int deliver_gso(struct __sk_buff *skb, struct scratch *scratch, const struct piece *piece)
 {
-	advance_headers(scratch, piece, piece->length);
-	if (replace_headers(skb, scratch, piece) ||
-	    (scratch->offload.state != CHECKSUM_PARTIAL && break_gro_list(skb, scratch)) ||
-	    (skb->gso_size > piece->mss && limit_gso_size(skb, piece->mss)) ||
-	    restore_tag(skb, &stream_head(scratch)->stt))
+	if (make_gso_packet(skb, scratch, piece) || restore_tag(skb, &stream_head(scratch)->stt))
 		return drop_received(scratch->port.tunnel.slot, KERNEL_REFUSED);
 	if (scratch->offload.state == CHECKSUM_COMPLETE)
 		set_complete_sum(skb, scratch);

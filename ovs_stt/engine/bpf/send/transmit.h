@@ -97,7 +97,7 @@ GLOBAL int transmit_tso(struct __sk_buff *skb, struct scratch *scratch)
 	/* A segment no longer than the MSS can be delivered as one TCP packet. */
 	size = MIN(mss, segment_room(scratch));
 	if (swap_headers(skb, inner_headers, outer_headers + STT_LEN + inner_headers, outer_family(scratch), 0) ||
-	    (size < mss && limit_gso_size(skb, size)) ||
+	    (size < mss ? limit_gso_size(skb, size) : keep_segmentable(skb, outer_headers)) ||
 	    store_behind_headers(skb, scratch, outer_headers, PAYLOAD, STT_LEN + inner_headers + BORROWED_PAYLOAD))
 		return drop_sent(scratch->tunnel.slot, KERNEL_REFUSED);
 	segments = (scratch->segment.length + size - 1) / size;
