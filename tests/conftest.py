@@ -7,7 +7,7 @@ import pytest
 
 from ovs_stt.lab import Lab
 from tests.support import IN_GUEST, released
-from tests.tools.guest.runner.inside import InsidePlugin
+from tests.tools.guest.runner.inside import JobPlugin, KernelLogPlugin
 from tests.tools.guest.runner.outside import OutsidePlugin
 from tests.tools.guest.runner.selection import SelectionPlugin, add_options
 
@@ -20,7 +20,10 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.pluginmanager.register(SelectionPlugin())
-    config.pluginmanager.register(InsidePlugin(config) if IN_GUEST else OutsidePlugin())
+    job_folder = config.getoption("job_folder")
+    config.pluginmanager.register(JobPlugin(config, job_folder) if job_folder else OutsidePlugin())
+    if IN_GUEST:
+        config.pluginmanager.register(KernelLogPlugin())
 
 
 def _lab_factory():

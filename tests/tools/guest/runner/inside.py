@@ -1,12 +1,10 @@
-"""The pytest plugin in the guest: run the chosen tests and hand their reports out."""
+"""The plugins of a pytest that works for another, in a guest or beside it."""
 
 import json
 import os
 import re
 
 import pytest
-
-from tools.guest.machine import JOB_FOLDER_IN_GUEST
 
 TESTS_FILE = "tests.json"
 REPORTS_FILE = "reports.jsonl"
@@ -17,17 +15,29 @@ _FALSE_ALARM = re.compile(
 )
 
 
-class InsidePlugin:
-    def __init__(self, config):
+class JobPlugin:
+    """Runs the chosen tests and hands their reports out."""
+
+    def __init__(self, config, folder):
         self._config = config
-        self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
-        os.lseek(self._kernel_log, 0, os.SEEK_END)
+        self._folder = folder
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items):
         collected = {item.nodeid: item for item in items}
-        chosen = json.loads((JOB_FOLDER_IN_GUEST / TESTS_FILE).read_text())
+        chosen = json.loads((self._folder / TESTS_FILE).read_text())
         items[:] = [collected[nodeid] for nodeid in chosen if nodeid in collected]
+
+    def pytest_runtest_logreport(self, report):
+        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        with (self._folder / REPORTS_FILE).open("a") as reports:
+            reports.write(json.dumps(data, default=repr) + "\n")
+
+
+class KernelLogPlugin:
+    def __init__(self):
+        self._kernel_log = os.open("/dev/kmsg", os.O_RDONLY | os.O_NONBLOCK)
+        os.lseek(self._kernel_log, 0, os.SEEK_END)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self):
@@ -39,11 +49,6 @@ class InsidePlugin:
         if report.failed and messages:
             report.sections.append(("kernel log", messages))
         return report
-
-    def pytest_runtest_logreport(self, report):
-        data = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-        with (JOB_FOLDER_IN_GUEST / REPORTS_FILE).open("a") as reports:
-            reports.write(json.dumps(data, default=repr) + "\n")
 
     def _new_kernel_messages(self):
         while True:

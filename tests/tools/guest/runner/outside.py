@@ -7,8 +7,8 @@ import pytest
 from tests.tools.guest.runner.run import GuestRun
 from tests.tools.guest.runner.selection import guest_of
 
-# Their tests compute where the others wait, so they come last, when the guests have left the cores.
-_BUSY_FOLDERS = ("tests/bench/", "tests/controller/", "tests/demo/", "tests/packaging/")
+# A second pytest on this machine takes these, once a guest has left it a core.
+_SIDE_FOLDERS = ("tests/bench/", "tests/controller/")
 
 
 class OutsidePlugin:
@@ -16,7 +16,6 @@ class OutsidePlugin:
     def pytest_runtestloop(self, session):
         guest_items = [item for item in session.items if guest_of(item)]
         local_items = [item for item in session.items if not guest_of(item)]
-        local_items.sort(key=lambda item: item.nodeid.startswith(_BUSY_FOLDERS))
         options = session.config.option
         if (
             not guest_items
@@ -24,7 +23,11 @@ class OutsidePlugin:
             or (session.testsfailed and not options.continue_on_collection_errors)
         ):
             return None
-        with closing(GuestRun(session.config, guest_items)) as run:
+        side_items = [item for item in local_items if item.nodeid.startswith(_SIDE_FOLDERS)]
+        if len(side_items) == len(local_items):
+            side_items = []
+        local_items = [item for item in local_items if item not in side_items]
+        with closing(GuestRun(session.config, guest_items, side_items)) as run:
             for item, following in zip(local_items, [*local_items[1:], None], strict=False):
                 item.config.hook.pytest_runtest_protocol(item=item, nextitem=following)
                 _stop_if_asked(session)

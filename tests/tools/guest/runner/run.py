@@ -17,7 +17,7 @@ import pytest
 from ovs_stt.errors import SttError
 from tests.tools.guest.runner.inside import REPORTS_FILE, TESTS_FILE
 from tests.tools.guest.runner.selection import guest_of
-from tools.guest.machine import Machine
+from tools.guest.machine import JOB_FOLDER_IN_GUEST, Machine
 from tools.guest.root import Root
 
 # The tests on this machine mostly wait, so two cores have room for two guests beside them.
@@ -39,17 +39,41 @@ def _batches(items):
     return batches
 
 
+class _SideProcess:
+    """Stands in for a Machine, for tests that run on this one."""
+
+    def __init__(self, command, folder):
+        self._output = folder / "output.log"
+        with self._output.open("w") as output:
+            self._process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+
+    @property
+    def running(self):
+        return self._process.poll() is None
+
+    def last_words(self):
+        return self._output.read_text()[-4000:]
+
+    def stop(self):
+        self._process.terminate()
+        self._process.wait()
+
+
 class GuestRun:
-    def __init__(self, config, items):
+    """`side_items` need no guest. They run in the first place that no guest wants."""
+
+    def __init__(self, config, guest_items, side_items):
         self._config = config
-        self.items = sorted(items, key=guest_of)
-        self._reports = {item.nodeid: [] for item in items}
-        self._finished = {item.nodeid: threading.Event() for item in items}
+        guest_items = sorted(guest_items, key=guest_of)
+        self.items = guest_items + side_items
+        self._reports = {item.nodeid: [] for item in self.items}
+        self._finished = {item.nodeid: threading.Event() for item in self.items}
         self._closing = threading.Event()
         self._pool = ThreadPoolExecutor(_GUESTS_AT_ONCE, "guest")
-        for guest, its_items in itertools.groupby(self.items, guest_of):
+        for guest, its_items in itertools.groupby(guest_items, guest_of):
             for batch in _batches(its_items):
                 self._pool.submit(self._work, guest, batch)
+        self._pool.submit(self._work, None, side_items)
 
     def wait_for(self, item):
         """The test's reports."""
@@ -70,7 +94,12 @@ class GuestRun:
                 self._fail(self._unfinished(batch), f"The guest cannot start: {reason}")
 
     def _run_batch(self, guest, items, folder):
-        machine = self._boot(guest, items, folder)
+        (folder / TESTS_FILE).write_text(json.dumps([item.nodeid for item in items]))
+        (folder / REPORTS_FILE).touch()
+        if guest:
+            machine = self._boot(guest, items, folder)
+        else:
+            machine = _SideProcess([*self._pytest(items), f"--job-folder={folder}"], folder)
         try:
             cause = self._collect_reports(machine, items, folder / REPORTS_FILE)
         finally:
@@ -78,18 +107,20 @@ class GuestRun:
         # A test that brings the kernel down must not take the later ones with it: they get a new boot.
         began_testing = any(self._reports[item.nodeid] for item in items)
         victims = self._unfinished(items)[: 1 if began_testing else None]
-        self._fail(victims, f"The guest {cause} before this test did.\n{machine.last_words()}")
+        worker = "guest" if guest else "second pytest"
+        self._fail(victims, f"The {worker} {cause} before this test did.\n{machine.last_words()}")
+
+    def _pytest(self, items):
+        return [
+            *(sys.executable, "-m", "pytest", "--full", "--continue-on-collection-errors", "-q"),
+            *(f"--rootdir={self._config.rootpath}", f"--tb={self._config.option.tbstyle}"),
+            *sorted({str(item.path) for item in items}),
+        ]
 
     def _boot(self, guest, items, folder):
         root = Root(guest.release)
-        (folder / TESTS_FILE).write_text(json.dumps([item.nodeid for item in items]))
-        (folder / REPORTS_FILE).touch()
-        command = [
-            *(sys.executable, "-m", "pytest", "-p", "pytest_timeout", "-p", "no:cacheprovider", "--full"),
-            *(f"--rootdir={self._config.rootpath}", f"--tb={self._config.option.tbstyle}", "-q"),
-            *(f"--timeout={_TEST_TIMEOUT}", "--continue-on-collection-errors"),
-            *sorted({str(item.path) for item in items}),
-        ]
+        plugins = ("-p", "pytest_timeout", "-p", "no:cacheprovider")
+        command = [*self._pytest(items), *plugins, f"--timeout={_TEST_TIMEOUT}"]
         passed_on = ("OVS_STT_", "PYTHONPATH")
         environment = {name: value for name, value in os.environ.items() if name.startswith(passed_on)}
         environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
@@ -98,7 +129,9 @@ class GuestRun:
         warm_up = root.command([*command, "--collect-only"], environment)
         subprocess.run(warm_up, capture_output=True, check=False)
         cpus = int(os.environ.get("OVS_STT_GUEST_CPUS", guest.cpus))
-        return Machine(root, folder, command, environment, cpus=cpus)
+        return Machine(
+            root, folder, [*command, f"--job-folder={JOB_FOLDER_IN_GUEST}"], environment, cpus=cpus
+        )
 
     def _collect_reports(self, machine, items, path):
         """Returns why it stopped, in case that some tests are unfinished."""

@@ -1,5 +1,6 @@
 """Which tests a run takes, and in which guest: the markers `guest`, `kernel_datapath` and `optin`."""
 
+from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -17,6 +18,7 @@ class Guest(NamedTuple):
 
 def add_options(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked optin")
+    parser.addoption("--job-folder", type=Path, help="set by the pytest that has started this one")
     parser.addoption(
         "--release",
         choices=list(GUESTS),
