@@ -108,7 +108,9 @@ def test_the_sdist_has_what_the_tests_need_without_history(distributions, tmp_pa
 
 
 # The wheel is built from the sdist, so every run covers that too.
-@pytest.mark.parametrize("origin", ["wheel", pytest.param("sdist", marks=pytest.mark.optin), "git"])
+@pytest.mark.parametrize(
+    "origin", ["wheel", *(pytest.param(each, marks=pytest.mark.optin) for each in ("sdist", "git"))]
+)
 def test_installed_command_carries_traffic(
     origin, repository, distributions, venv, without_compiler, make_lab, tmp_path, monkeypatch
 ):

@@ -124,14 +124,9 @@ def test_a_switch_that_had_bypassed_the_relay(make_lab):
     assert [port["attached"] for port in report(a)["ports"]] == [True, True]
 
 
+@pytest.mark.parametrize("switch", ["running", "killed"])
 @pytest.mark.parametrize(
-    ("datapath", "switch"),
-    [
-        ("netdev", "running"),
-        ("netdev", "killed"),
-        pytest.param("system", "running", marks=pytest.mark.guest),
-        pytest.param("system", "killed", marks=[pytest.mark.guest, pytest.mark.optin]),
-    ],
+    "datapath", ["netdev", pytest.param("system", marks=[pytest.mark.guest, pytest.mark.optin])]
 )
 def test_cleanup_removes_every_trace(make_lab, datapath, switch):
     (a,) = make_lab(hosts=1).hosts

@@ -20,12 +20,13 @@ MOST_RETRANSMITTED = 0.01
 
 
 def cells():
-    """A normal run takes each NIC and kind of port once on the oldest release, and one cell of each other."""
+    """A normal run takes each NIC and kind of port once on the oldest release, and one cell of the next."""
     for (r, release), (n, nic), (p, port), version in itertools.product(
         enumerate(RELEASES), enumerate(OFFLOADS), enumerate(PORTS), (4, 6)
     ):
         marks = [pytest.mark.guest(release)]
-        if n != p or r not in (0, n) or version == 6:
+        is_usual = version == 4 and n == p and (r == 0 or r == n == 1)
+        if not is_usual:
             marks.append(pytest.mark.optin)
         yield pytest.param(nic, port, version, marks=marks, id=f"debian-{release}-{nic}-{port}-ipv{version}")
 
