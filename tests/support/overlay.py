@@ -92,6 +92,16 @@ def exchange_until(state, near, far, address):
         raise AssertionError(f"{near.name} has {states(near)}, not {state}") from error
 
 
+def exchange_until_listed(reason, host, near, far, address):
+    """The same for a host with several tunnels, of which one must report the reason."""
+
+    def is_listed():
+        exchange_tcp(near, far, address, SIZE)
+        return reason in states(host)
+
+    wait_until(is_listed, f"the reason {reason}")
+
+
 @contextmanager
 def nft(namespace, family, body):
     namespace.run("nft", "-f", "-", input=f"table {family} test {{\n{body}\n}}\n")

@@ -7,8 +7,8 @@ import pytest
 
 from ovs_stt.linux.sockets import ETH_P_ALL, SO_RCVBUFFORCE
 from tests.engine.accelerator.switches import FORMS, assert_carries, connect, start_switches
-from tests.support import emulated_nics, exchange_tcp, ping, wait_until
-from tests.support.overlay import SIZE, exchange_as_stt, states
+from tests.support import emulated_nics, ping
+from tests.support.overlay import exchange_as_stt, exchange_until_listed
 
 pytestmark = pytest.mark.guest
 
@@ -26,7 +26,7 @@ def test_the_receiving_switch_sees_what_the_real_tunnel_would_give_it(switches, 
 def test_ipv6_keeps_the_real_tunnel_on_a_nic_that_has_tso_only_for_ipv4(switches):
     near, far = connect(switches, FORMS["ipv6"])
     ping(near, far.address)
-    wait_until(lambda: exchange_tcp(near, far, far.address, SIZE) or "no_nic_tso" in states(near.host))
+    exchange_until_listed("no_nic_tso", near.host, near, far, far.address)
 
 
 def test_set_queue_reaches_the_classes_of_the_nic(switches):

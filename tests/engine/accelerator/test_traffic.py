@@ -29,9 +29,9 @@ from tests.support.overlay import (
     drops,
     exchange_as_stt,
     exchange_until,
+    exchange_until_listed,
     programs_on,
     set_profile_beyond_nics,
-    states,
 )
 
 PEER = "10.0.0.2"
@@ -224,7 +224,7 @@ def test_a_nic_that_has_tso_only_for_ipv4(shared_lab):
     with another_tunnel(shared_lab, "vxlan id 7 dstport 4790", ipv6=True):
         exchange_as_stt(a, b, PEER)
         before = count(a, "tx_bytes")
-        wait_until(lambda: exchange_tcp(a, b, "10.1.0.2", SIZE) or "no_nic_tso" in states(a))
+        exchange_until_listed("no_nic_tso", a, a, b, "10.1.0.2")
         assert count(a, "tx_bytes") == before
 
 
@@ -235,7 +235,7 @@ def test_a_nic_that_offloads_only_tunnels_without_a_checksum(shared_lab):
     with another_tunnel(shared_lab, "vxlan id 7 dstport 4790 noudpcsum"):
         exchange_as_stt(a, b, PEER)
         before = count(a, "tx_bytes")
-        wait_until(lambda: exchange_tcp(a, b, "10.1.0.2", SIZE) or "offloaded" in states(a))
+        exchange_until_listed("offloaded", a, a, b, "10.1.0.2")
         assert count(a, "tx_bytes") == before
 
 

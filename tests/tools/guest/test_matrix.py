@@ -17,16 +17,19 @@ PORTS = ("fixed", "flow", "link")
 TENANT_NETWORKS = ("10.9.0.{}/24", "172.16.5.{}/24", "192.168.7.{}/24", "2001:db8:1::{}/64")
 TRANSFER = 2_000_003
 MOST_RETRANSMITTED = 0.01
+# A normal run takes each NIC and kind of port once on the oldest release, and one cell of the next.
+USUAL_CELLS = {
+    ("12", "e1000", "fixed", 4),
+    ("12", "virtio-net", "flow", 4),
+    ("12", "vmxnet3", "link", 4),
+    ("13", "virtio-net", "flow", 4),
+}
 
 
 def cells():
-    """A normal run takes each NIC and kind of port once on the oldest release, and one cell of the next."""
-    for (r, release), (n, nic), (p, port), version in itertools.product(
-        enumerate(RELEASES), enumerate(OFFLOADS), enumerate(PORTS), (4, 6)
-    ):
+    for release, nic, port, version in itertools.product(RELEASES, OFFLOADS, PORTS, (4, 6)):
         marks = [pytest.mark.guest(release)]
-        is_usual = version == 4 and n == p and (r == 0 or r == n == 1)
-        if not is_usual:
+        if (release, nic, port, version) not in USUAL_CELLS:
             marks.append(pytest.mark.optin)
         yield pytest.param(nic, port, version, marks=marks, id=f"debian-{release}-{nic}-{port}-ipv{version}")
 

@@ -1,4 +1,4 @@
-"""The guest tests on their way through the guests: two boots at a time, in the background."""
+"""The tests that run in the background, in guests or in a second pytest: two of these at a time."""
 
 import itertools
 import json
@@ -40,7 +40,10 @@ def _batches(items):
 
 
 class _SideProcess:
-    """Stands in for a Machine, for tests that run on this one."""
+    """Stands in for a Machine, for tests that run on this one.
+
+    Unlike the lab's Process it stays in our session, so that Ctrl-C reaches it too.
+    """
 
     def __init__(self, command, folder):
         self._output = folder / "output.log"
