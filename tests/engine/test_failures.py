@@ -19,6 +19,7 @@ from tests.engine.test_applying import switch_port
 from tests.support import Capture, ping, report, wait_until
 from tests.support.link_pair import DEVICE, connect, exchange, start_daemons
 from tests.support.network import probe_frame, send_frame
+from tests.support.overlay import send_large_frames
 
 
 def fail(*_, **__):
@@ -150,6 +151,7 @@ def test_a_link_device_follows_the_underlays_largest_tso_size(make_lab):
     assert size() == 62780 - 92
     a.ip("link set eth0 gso_max_size 30000")
     wait_until(lambda: size() == 30000 - 92, "the smaller size")
+    send_large_frames(a)
     with Capture(a, "eth0", "tcp", "out") as wire:
         exchange(a, b)
     assert 20000 < max(map(len, wire.frames())) < 30000

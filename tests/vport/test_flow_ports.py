@@ -21,6 +21,7 @@ from tests.support.network import (
     set_flows,
     stt_frames,
 )
+from tests.support.overlay import send_large_frames
 
 SET_WIDE_KEY = f"set_field:0xffffff->tun_id,set_field:{WIDE_KEY:#x}->tun_metadata0"
 MATCH_WIDE_KEY = f"tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x}"
@@ -81,6 +82,7 @@ def test_a_flow_port_talks_to_a_fixed_one(network, field):
     )
     b.switch.add_stt_port(remote_ip=ours, key=7)
     set_flows(b, *join("red"))
+    send_large_frames(a.red)
     slow_before = [report(host)["counters"]["slow_path_segments"] for host in (a, b)]
     with Capture(a, "eth0", direction="out") as capture:
         exchange_all(a.red, [a.red.address], b.red, [b.red.address])

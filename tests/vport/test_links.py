@@ -8,6 +8,7 @@ from ovs_stt.lab import PROFILES
 from ovs_stt.lab.process import run_command
 from tests.support import Capture, emulated_nics, exchange_all, exchange_tcp, ping, report
 from tests.support.network import WIDE_KEY, Network, join, port_commands, set_flows, stt_frames
+from tests.support.overlay import send_large_frames
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["plain", "userspace-tso"])
@@ -51,6 +52,7 @@ def test_tshark_reads_the_key_and_finds_the_checksums_good(pair):
 def test_only_userspace_tso_gives_large_frames(pair):
     a, b = pair.hosts
     pair.lab.set_profile("tso")
+    send_large_frames(a.red)
     with Capture(a, "eth0", direction="out") as capture:
         exchange_tcp(a.red, b.red, b.red.address, 500_000)
     assert (max(sent.segment.frame_length for sent in stt_frames(capture)) > 2000) == a.switch.tso
@@ -85,6 +87,7 @@ def test_an_e1000_does_the_tso_behind_the_kernel_datapath(network):
             )
             set_flows(host, *join("red"), *join("blue", "stt1"))
         for one, other in ((a.red, b.red), (a.blue, b.blue)):
+            send_large_frames(one)
             ping(one, other.address)
             slow = [report(host)["counters"]["slow_path_segments"] for host in (a, b)]
             with Capture(a, "nic", direction="out") as capture:

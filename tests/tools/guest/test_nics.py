@@ -7,6 +7,7 @@ import pytest
 
 from ovs_stt.protocol import FrameHeader, Segment
 from tests.support import Capture
+from tests.support.overlay import send_large_frames
 from tests.tools.guest.tunnel import KEY, SECOND
 
 pytestmark = pytest.mark.guest
@@ -33,6 +34,7 @@ def test_e1000_cuts_the_tso_frames(lab, use_nics, make_tunnel, receive_offloads)
     a, b = lab.hosts
     use_nics("e1000", {"tso": True, "gro": receive_offloads, "rx": receive_offloads})
     tunnel = make_tunnel(SECOND[4])
+    send_large_frames(a)
     with (
         Capture(a, "e1000", "tcp port 7471", "out") as handed_to_nic,
         Capture(b, "e1000", "tcp port 7471", "in") as arrived,
