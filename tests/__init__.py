@@ -1,3 +1,5 @@
 import pytest
 
-pytest.register_assert_rewrite("tests.tools.guest.tunnel", "tests.support.traffic")
+pytest.register_assert_rewrite(
+    "tests.engine.accelerator.switches", "tests.tools.guest.tunnel", "tests.support.traffic"
+)

@@ -16,10 +16,9 @@ from ovs_stt.engine.underlay import paths
 from ovs_stt.errors import SttError
 from ovs_stt.linux import libbpf, links, netlink, tc
 from tests.engine.test_applying import switch_port
-from tests.support import Capture, ping, report, wait_until
+from tests.support import Capture, ping, report, send_large_frames, wait_until
 from tests.support.link_pair import DEVICE, connect, exchange, start_daemons
 from tests.support.network import probe_frame, send_frame
-from tests.support.overlay import send_large_frames
 
 
 def fail(*_, **__):

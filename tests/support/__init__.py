@@ -12,6 +12,7 @@ from tests.support.traffic import (
     exchange_tcp,
     exchange_udp,
     ping,
+    send_large_frames,
     send_udp_trains,
     stack_counters,
 )
@@ -36,6 +37,7 @@ __all__ = [
     "ping",
     "read_fields",
     "report",
+    "send_large_frames",
     "send_udp_trains",
     "stack_counters",
     "wait_until",

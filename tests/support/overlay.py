@@ -11,7 +11,7 @@ from ovs_stt.lab.waiting import WaitTimeout
 from ovs_stt.linux import libbpf
 from tests.support.hosts import report
 from tests.support.patience import IN_GUEST, PATIENCE, wait_until
-from tests.support.traffic import exchange_tcp
+from tests.support.traffic import exchange_tcp, send_large_frames
 
 UNDERLAY = "192.0.2.0/24,2001:db8::/64"
 DEVICE = "tun0"
@@ -56,12 +56,6 @@ def drops(host):
     return {reason: number for reason, number in accelerator(host)["drops"].items() if number}
 
 
-def send_large_frames(*senders):
-    """TCP makes a frame of a millisecond's worth of data, which is little on a slow or busy machine."""
-    for sender in senders:
-        sender.sysctl({"net.ipv4.tcp_min_tso_segs": 32, "net.ipv4.tcp_congestion_control": "reno"})
-
-
 def exchange_as_stt(near, far, address, hosts=None, size=SIZE):
     """Exchanges bytes until a new connection carries most of them as STT, both ways."""
     hosts = hosts or [getattr(end, "host", end) for end in (near, far)]
@@ -78,28 +72,26 @@ def exchange_as_stt(near, far, address, hosts=None, size=SIZE):
         raise AssertionError([accelerator(host) for host in hosts]) from error
 
 
-def exchange_until(state, near, far, address):
-    """Exchanges bytes until `near` reports this state or reason for its peer."""
-
+def _exchange_until(is_reached, state, host, near, far, address):
     def has_state():
         exchange_tcp(near, far, address, SIZE)
-        return states(near) == {state}
+        return is_reached(states(host))
 
     send_large_frames(near, far)
     try:
         wait_until(has_state)
     except WaitTimeout as error:
-        raise AssertionError(f"{near.name} has {states(near)}, not {state}") from error
+        raise AssertionError(f"{host.name} has {states(host)}, not {state}") from error
+
+
+def exchange_until(state, near, far, address):
+    """Exchanges bytes until `near` reports this state or reason for its peer."""
+    _exchange_until(lambda found: found == {state}, state, near, near, far, address)
 
 
 def exchange_until_listed(reason, host, near, far, address):
     """The same for a host with several tunnels, of which one must report the reason."""
-
-    def is_listed():
-        exchange_tcp(near, far, address, SIZE)
-        return reason in states(host)
-
-    wait_until(is_listed, f"the reason {reason}")
+    _exchange_until(lambda found: reason in found, reason, host, near, far, address)
 
 
 @contextmanager

@@ -84,6 +84,12 @@ def _receive_all(connection):
     return b"".join(iter(lambda: connection.recv(1 << 20), b""))
 
 
+def send_large_frames(*senders):
+    """TCP makes a frame of a millisecond's worth of data, which is little on a slow or busy machine."""
+    for sender in senders:
+        sender.sysctl({"net.ipv4.tcp_min_tso_segs": 32, "net.ipv4.tcp_congestion_control": "reno"})
+
+
 def exchange_tcp(client, server, address, size=TCP_SIZE, timeout=PATIENCE):
     """Send random bytes each way at once over one connection to `address`, which `server` owns."""
     upload, download = os.urandom(size), os.urandom(size)

@@ -4,7 +4,16 @@ import pytest
 
 from ovs_stt.errors import SttError
 from tests.doctor.helpers import doctor
-from tests.support import Capture, can_ping, exchange_all, exchange_tcp, ping, report, wait_until
+from tests.support import (
+    Capture,
+    can_ping,
+    exchange_all,
+    exchange_tcp,
+    ping,
+    report,
+    send_large_frames,
+    wait_until,
+)
 from tests.support.network import (
     SECOND_ADDRESS,
     WIDE_KEY,
@@ -21,7 +30,6 @@ from tests.support.network import (
     set_flows,
     stt_frames,
 )
-from tests.support.overlay import send_large_frames
 
 SET_WIDE_KEY = f"set_field:0xffffff->tun_id,set_field:{WIDE_KEY:#x}->tun_metadata0"
 MATCH_WIDE_KEY = f"tun_id=0xffffff,tun_metadata0={WIDE_KEY:#x}"

@@ -6,9 +6,8 @@ import pytest
 
 from ovs_stt.lab import PROFILES
 from ovs_stt.lab.process import run_command
-from tests.support import Capture, emulated_nics, exchange_all, exchange_tcp, ping, report
+from tests.support import Capture, emulated_nics, exchange_all, exchange_tcp, ping, report, send_large_frames
 from tests.support.network import WIDE_KEY, Network, join, port_commands, set_flows, stt_frames
-from tests.support.overlay import send_large_frames
 
 
 @pytest.fixture(scope="module", params=[False, True], ids=["plain", "userspace-tso"])

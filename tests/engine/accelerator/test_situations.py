@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager
 import pytest
 
 from tests.engine.accelerator.neighbours import dropping_filter
-from tests.support import IN_GUEST, PATIENCE, Capture, can_ping, exchange_tcp, wait_until
+from tests.support import IN_GUEST, PATIENCE, Capture, can_ping, exchange_tcp, send_large_frames, wait_until
 from tests.support.overlay import (
     SIZE,
     accelerate,
@@ -24,7 +24,6 @@ from tests.support.overlay import (
     counted,
     dropped_between,
     nft,
-    send_large_frames,
 )
 
 PEER = "10.0.0.2"

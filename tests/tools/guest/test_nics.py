@@ -6,8 +6,7 @@ import struct
 import pytest
 
 from ovs_stt.protocol import FrameHeader, Segment
-from tests.support import Capture
-from tests.support.overlay import send_large_frames
+from tests.support import Capture, send_large_frames
 from tests.tools.guest.tunnel import KEY, SECOND
 
 pytestmark = pytest.mark.guest
