@@ -247,8 +247,15 @@ def test_segments_that_are_lost_or_overtake_each_other(make_lab, lab):
         host.run("tc", "-batch", "-", input="qdisc add dev eth0 root tbf rate 10gbit burst 2000 limit 4mb\n")
     lab.middle.spray(a, b, "noqueue", "tbf rate 200mbit burst 3000 latency 50ms", "noqueue")
     lab.middle.set_loss(0.01)
-    exchange_as_stt(a, b, PEER)
-    assert stack_counters(b)["TcpInCsumErrors"] == 0
+    before = {host: count(host, "rx_bytes") for host in (a, b)}
+
+    # Loss makes TCP's frames small, so most of any one connection may keep the real tunnel.
+    def took_stt():
+        exchange_tcp(a, b, PEER, SIZE)
+        return all(count(host, "rx_bytes") - old > 2 * SIZE for host, old in before.items())
+
+    wait_until(lambda: took_stt() and "reassembly_timeout" in drops(b), "whole and incomplete STT frames")
+    assert [stack_counters(host)["TcpInCsumErrors"] for host in (a, b)] == [0, 0]
 
 
 @pytest.mark.parametrize(
