@@ -19,6 +19,7 @@ from tests.support import (
     ping,
     report,
     send_udp_trains,
+    set_gro_wait,
     wait_until,
 )
 from tests.support.link_pair import (
@@ -77,7 +78,7 @@ def test_what_gro_has_chained_together_is_forwarded_into_the_tunnel_intact(lab, 
     tenant.set_offloads("eth0", {"tx": False})
     a.set_offloads("vm0", {"gro": True, merging: True})
     # A sender in Python is too slow for GRO to merge anything, unless GRO waits.
-    a.run("sh", "-c", "echo 2000000 > /sys/class/net/vm0/gro_flush_timeout")
+    set_gro_wait(a, "vm0", 2_000_000)
     a.sysctl({"net.ipv4.conf.vm0.forwarding": 1, f"net.ipv4.conf.{DEVICE}.forwarding": 1})
     tenant.ip("route add default via 203.0.113.1")
     b.ip(f"route add 203.0.113.0/24 via {NEAR[0]}")

@@ -14,6 +14,7 @@ from tests.support.traffic import (
     ping,
     send_large_frames,
     send_udp_trains,
+    set_gro_wait,
     stack_counters,
 )
 from tools.guest.nics import emulated_nics
@@ -39,6 +40,7 @@ __all__ = [
     "report",
     "send_large_frames",
     "send_udp_trains",
+    "set_gro_wait",
     "stack_counters",
     "wait_until",
 ]

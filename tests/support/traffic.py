@@ -90,6 +90,11 @@ def send_large_frames(*senders):
         sender.sysctl({"net.ipv4.tcp_min_tso_segs": 32, "net.ipv4.tcp_congestion_control": "reno"})
 
 
+def set_gro_wait(host, device, nanoseconds):
+    """How long GRO holds a packet in the hope of more to merge with it."""
+    host.run("tee", f"/sys/class/net/{device}/gro_flush_timeout", input=str(nanoseconds))
+
+
 def exchange_tcp(client, server, address, size=TCP_SIZE, timeout=PATIENCE):
     """Send random bytes each way at once over one connection to `address`, which `server` owns."""
     upload, download = os.urandom(size), os.urandom(size)

@@ -14,16 +14,7 @@ def test_on_each_kernel_and_nic_under_a_bridge_of_the_switch(make_lab, nic):
     lab = make_lab(nics=emulated_nics(nic), mtu=1700)
     start_switches(lab)
     for host in lab.hosts:
-        host.run(
-            "ethtool",
-            "-K",
-            "eth0",
-            "tx-udp_tnl-segmentation",
-            "off",
-            "tx-udp_tnl-csum-segmentation",
-            "off",
-            check=False,
-        )
+        host.set_offloads("eth0", {"tx-udp_tnl-segmentation": False, "tx-udp_tnl-csum-segmentation": False})
         host.ip("address flush dev eth0")
         host.switch.add_bridge("br-ex")
         host.switch.add_port("br-ex", "eth0")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ovs_stt.daemon.client import fetch_report
 from ovs_stt.protocol import Offload, Reassembler, Segment, checksum
 from tests.engine.wire.tcp_stream import finished_frames
-from tests.support import PATIENCE, mac_of, wait_until
+from tests.support import PATIENCE, mac_of, set_gro_wait, wait_until
 from tests.support.packet_socket import Arrival, PacketSocket
 from tests.support.packets import (
     KEY,
@@ -150,7 +150,7 @@ class Rig:
             self.lab.set_profile(profile)
             # A sender in Python is too slow for GRO to merge anything, unless GRO waits.
             wait = 2_000_000 if profile in ("wire", "split") else 0
-            self.host.run("sh", "-c", f"echo {wait} > /sys/class/net/eth0/gro_flush_timeout")
+            set_gro_wait(self.host, "eth0", wait)
             self.link = profile
             # The daemon may judge the peers anew, and a segment that waits for it would come late.
             self.forget_counts()

@@ -3,7 +3,7 @@
 import pytest
 
 from ovs_stt.engine.tables.internal_devices import SENDING_BLOCK
-from tests.support import Capture, exchange_messages, exchange_tcp, ping, send_udp_trains
+from tests.support import Capture, exchange_messages, exchange_tcp, ping, send_udp_trains, set_gro_wait
 from tests.tools.guest.tunnel import DEVICE, INNER, KEY, SECOND, join_network
 
 pytestmark = pytest.mark.guest
@@ -80,7 +80,6 @@ def test_what_gro_has_chained_can_be_cut_again(lab, make_tunnel, side):
     host, peer = (a, b) if side == "sender" else (b, a)
     tenant = host.add_tenant("vm0", "203.0.113.2/24", bridge=None)
     source, merging = (tenant, "vm0") if side == "sender" else (peer, "eth0")
-    timer = f"/sys/class/net/{merging}/gro_flush_timeout"
     try:
         host.add_addresses("vm0", "203.0.113.1/24")
         host.sysctl({"net.ipv4.conf.vm0.forwarding": 1, f"net.ipv4.conf.{DEVICE}.forwarding": 1})
@@ -88,11 +87,11 @@ def test_what_gro_has_chained_can_be_cut_again(lab, make_tunnel, side):
         tenant.ip("route add default via 203.0.113.1")
         peer.ip(f"route add 203.0.113.0/24 via {INNER[4][host.number - 1]}")
         source.set_offloads("eth0", {"sg": False, "tso": False})
-        host.run("tee", timer, input="2000000")
+        set_gro_wait(host, merging, 2_000_000)
         with Capture(host, merging, "greater 4000", "in") as merged:
             exchange_tcp(tenant, peer, INNER[4][peer.number - 1], 400_000)
     finally:
-        host.run("tee", timer, input="0")
+        set_gro_wait(host, merging, 0)
         peer.set_offloads("eth0", {"sg": True})
         tenant.remove()
     assert merged.frames()
